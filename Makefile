@@ -1,0 +1,50 @@
+# Needs Rust, a C++ compiler and Python 3.11 or later. Everything else is installed under .tools.
+
+VENV := .tools/venv
+PYTHON := $(VENV)/bin/python
+TOOLS := $(VENV)/requirements.txt
+export PATH := $(abspath $(VENV))/bin:$(PATH)
+
+.PHONY: release dev demo test test-engines bench lint header tools
+
+# The release library and the examples, in build/.
+release: tools
+	$(VENV)/bin/cmake -S . -B build --log-level=WARNING
+	$(VENV)/bin/cmake --build build --parallel 2
+
+# A quick build of the library, the examples and the C++ tests, in build/dev/.
+dev: tools
+	$(VENV)/bin/cmake -S . -B build/dev -G Ninja --log-level=WARNING \
+	  -DCMAKE_BUILD_TYPE=Dev -DFERRY_CARGO_PROFILE=dev -DFERRY_BUILD_TESTS=ON
+	$(VENV)/bin/cmake --build build/dev
+
+demo: release
+	build/examples/kv_offload $(if $(URL),'$(URL)')
+
+# ARGS goes to pytest, as in `make test ARGS=tests/kv`.
+test: dev
+	cargo test --locked
+	$(PYTHON) -m pytest $(ARGS)
+
+test-engines: dev release
+	$(PYTHON) -m pytest -m engines $(ARGS)
+
+# ONLY names some of benches/bench_*.py, as in `make bench ONLY=kv`.
+bench: release
+	FERRY_BUILD=build PYTHONPATH=tests $(PYTHON) benches/run.py $(ONLY)
+
+lint: tools
+	cargo fmt --check
+	cargo clippy --locked --all-targets -- -D warnings
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+
+header:
+	FERRY_WRITE_HEADER=1 cargo test --locked --quiet --test header
+
+tools:
+	@cmp -s tests/requirements.txt $(TOOLS) || { python3 -m venv $(VENV) && \
+	  $(PYTHON) -m pip install --quiet -r tests/requirements.txt && cp tests/requirements.txt $(TOOLS); }
+
+include $(wildcard tests/*/targets.mk)

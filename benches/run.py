@@ -1,0 +1,22 @@
+"""Runs the benchmarks named on the command line, or all of them. Each is a bench_NAME.py with a main()."""
+
+import importlib
+import sys
+from pathlib import Path
+
+from harness import describe_machine
+
+
+def main() -> None:
+    available = sorted(path.stem.removeprefix("bench_") for path in Path(__file__).parent.glob("bench_*.py"))
+    chosen = sys.argv[1:] or available
+    if unknown := set(chosen) - set(available):
+        sys.exit(f"no benchmark named {', '.join(sorted(unknown))}; there are {', '.join(available)}")
+    print(describe_machine())
+    for name in chosen:
+        print(f"\n== {name} ==", flush=True)
+        importlib.import_module(f"bench_{name}").main()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,25 @@
+# Builds the library with cargo, and defines Ferry::ferry and Ferry::headers for this build tree.
+
+find_program(FERRY_CARGO cargo HINTS $ENV{CARGO_HOME}/bin $ENV{HOME}/.cargo/bin REQUIRED)
+string(REGEX REPLACE "^dev$" debug profile_dir ${FERRY_CARGO_PROFILE})
+set(FERRY_SONAME libferry.so.1)
+set(FERRY_LIBRARY ${PROJECT_BINARY_DIR}/lib/${FERRY_SONAME})
+file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
+file(CREATE_LINK ${FERRY_SONAME} ${PROJECT_BINARY_DIR}/lib/libferry.so SYMBOLIC)
+
+# It always runs, because only cargo knows whether anything changed.
+add_custom_target(ferry_cargo ALL
+  COMMAND ${FERRY_CARGO} build --locked --profile ${FERRY_CARGO_PROFILE} --target-dir ${FERRY_CARGO_TARGET_DIR}
+  COMMAND ${CMAKE_COMMAND} -E copy_if_different ${FERRY_CARGO_TARGET_DIR}/${profile_dir}/libferry.so ${FERRY_LIBRARY}
+  BYPRODUCTS ${FERRY_LIBRARY}
+  WORKING_DIRECTORY ${PROJECT_SOURCE_DIR}
+  USES_TERMINAL VERBATIM)
+
+add_library(Ferry::headers INTERFACE IMPORTED GLOBAL)
+target_include_directories(Ferry::headers INTERFACE ${PROJECT_SOURCE_DIR}/include)
+target_compile_features(Ferry::headers INTERFACE cxx_std_17)
+
+add_library(Ferry::ferry SHARED IMPORTED GLOBAL)
+set_target_properties(Ferry::ferry PROPERTIES IMPORTED_LOCATION ${FERRY_LIBRARY} IMPORTED_SONAME ${FERRY_SONAME})
+target_link_libraries(Ferry::ferry INTERFACE Ferry::headers)
+add_dependencies(Ferry::ferry ferry_cargo)

@@ -1,0 +1,364 @@
+// Ferry: the I/O of a C++ LLM inference server. This header is the API reference. SPDX-License-Identifier: Apache-2.0
+//
+// These rules hold everywhere; a function notes only its exceptions.
+//
+// 1. One completion. A function that ends in (submit, out) makes a request. If it fails, nothing has started and *out
+//    is NULL. If it succeeds, the request completes exactly once: by on_done, on a queue, or to a plain wait. It never
+//    waits on I/O, and past the in-flight limit it gives BUSY. Keys, arrays and options are copied; only the memory
+//    that spans point at is borrowed. *out is set before any callback runs, and must be released. out may be NULL with
+//    a callback or a queue. A wait returns only after the callback has returned.
+//
+// 2. The buffer is yours again at completion. After it, no thread and no GPU copy touches the spans, whatever the
+//    outcome. Cancel only asks. After a wait that gives PENDING or WOULD_DEADLOCK the spans are still in use. A failed
+//    item's spans hold unspecified bytes, but no byte outside them is ever written, whatever a server sends.
+//
+// 3. Results stay in order. Item i answers key i. A request is OK when every item is; otherwise it is the reason it was
+//    stopped, the status that all its items share, or PARTIAL. What a request hands out lives until it is released.
+//
+// 4. Errors keep their cause. Missing, denied, unreachable and corrupt are different statuses. A call's error text is
+//    in ferry_last_error, and an item's in ferry_request_item_error. It never holds a secret.
+//
+// 5. Completion callbacks run on Ferry's callback threads, never inside the submitting call or under a lock. Inside one
+//    you may submit, cancel, close and release; a blocking wait on an unfinished request gives WOULD_DEADLOCK. Every
+//    other kind of callback states its thread and takes a destructor for its user pointer. None may throw.
+//
+// 6. Handles are opaque and thread-safe. Close refuses new work, cancels the rest, and returns when their callbacks
+//    have returned; later calls give CLOSED. Inside a callback, close starts this and gives PENDING, and release does
+//    not wait. Release accepts NULL, works in any order, and implies close. It must be the last call on its handle.
+//    Close before exit, or a callback may run after your statics are destroyed.
+//
+// 7. A good guest. Nothing runs at load time. Ferry's threads are named and block asynchronous signals, and no network
+//    I/O happens on yours. In the child of a process that made a runtime, every call gives FORKED. Nothing is printed,
+//    unless the environment variable FERRY_LOG names a level.
+//
+// 8. It only grows. Functions are added, never changed. A struct that starts with struct_size grows at its end: zero
+//    it, then set struct_size. Reserved fields must be 0.
+//
+// 9. Everything is bounded. Each limit has a default above real use, an option, and a refusal that names it.
+//
+// Options are NULL, or a NULL-terminated array of "name=value"; docs/options.md lists them. An unknown option or flag
+// gives INVALID. Booleans, choices, sizes (8MiB) and durations (250ms) may differ in case and surrounding spaces;
+// secrets, names and paths are taken exactly. Strings are UTF-8.
+//
+// A function that ends in (buffer, capacity, len) writes its result and a NUL to buffer, and the length without the NUL
+// to *len. If they do not fit it gives SIZE_MISMATCH, and still sets *len.
+
+
+#ifndef FERRY_H
+#define FERRY_H
+
+// Generated from the Rust source by `make header`.
+
+#include <stddef.h>
+#include <stdint.h>
+
+// Success.
+#define FERRY_OK 0
+
+// Not finished yet. Not a failure.
+#define FERRY_PENDING 1
+
+// The items of a request ended in different ways: read each item's status.
+#define FERRY_PARTIAL 2
+
+// The store answered, and the object or key does not exist.
+#define FERRY_NOT_FOUND 3
+
+// Stopped by ferry_request_cancel, or by closing its handle.
+#define FERRY_CANCELLED 4
+
+// The request's deadline passed, or the peer stalled on every attempt.
+#define FERRY_TIMEOUT 5
+
+// A limit is reached. Try again later; the error text names the option that sets it.
+#define FERRY_BUSY 6
+
+// The handle, or its runtime, is closed.
+#define FERRY_CLOSED 7
+
+// A bad argument, option or name.
+#define FERRY_INVALID 8
+
+// The data is not the size of the memory given for it. The true size is reported.
+#define FERRY_SIZE_MISMATCH 9
+
+// Credentials are missing or wrong, or do not allow this.
+#define FERRY_DENIED 10
+
+// The peer is unreachable or failing, and retries did not help.
+#define FERRY_UNAVAILABLE 11
+
+// The data fails its checksum or is malformed.
+#define FERRY_CORRUPT 12
+
+// The CUDA driver reported an error.
+#define FERRY_DEVICE 13
+
+// This machine, store or peer cannot do that.
+#define FERRY_UNSUPPORTED 14
+
+// A blocking call was made inside a callback.
+#define FERRY_WOULD_DEADLOCK 15
+
+// This process was forked from one that had a runtime.
+#define FERRY_FORKED 16
+
+// A fault in Ferry, or in the peer's handler.
+#define FERRY_INTERNAL 17
+
+// Another writer got there first, or the object changed while it was being read.
+#define FERRY_CONFLICT 18
+
+// A local system call failed, as on a full disk.
+#define FERRY_IO 19
+
+// ferry_span.memory: ordinary memory of this process.
+#define FERRY_MEMORY_HOST 0
+
+// ferry_span.memory: a CUDA device pointer.
+#define FERRY_MEMORY_CUDA 1
+
+// ferry_submit.priority is 1 to 100, and lower runs first. This is the default for lookups and listings.
+#define FERRY_PRIORITY_LOOKUP 10
+
+// For reads that are started ahead of their use.
+#define FERRY_PRIORITY_PREFETCH 20
+
+// The default for reads.
+#define FERRY_PRIORITY_GET 30
+
+// The default for writes and deletes.
+#define FERRY_PRIORITY_PUT 40
+
+// The default for trees, models and checkpoints.
+#define FERRY_PRIORITY_BULK 50
+
+// ferry_submit.flags: touch the spans only after the work now queued on ferry_submit.cuda_stream.
+#define FERRY_FLAG_CUDA_STREAM 1
+
+// ferry_submit.flags: a read accepts fewer bytes than its spans hold.
+#define FERRY_FLAG_ALLOW_SHORT 2
+
+// ferry_submit.flags: a write goes as one PUT, never as a multipart upload.
+#define FERRY_FLAG_SINGLE_PUT 4
+
+// ferry_submit.flags: a write gives CONFLICT if the key exists.
+#define FERRY_FLAG_CREATE_ONLY 8
+
+// ferry_submit.flags: leave the values out of the entries.
+#define FERRY_FLAG_KEYS_ONLY 16
+
+// ferry_submit.flags: a listing descends into folders.
+#define FERRY_FLAG_RECURSIVE 32
+
+// ferry_submit.flags: a listing gives only folders.
+#define FERRY_FLAG_FOLDERS_ONLY 64
+
+// ferry_submit.flags: a read gives CORRUPT unless the bytes are UTF-8.
+#define FERRY_FLAG_TEXT 128
+
+// ferry_entry.kind: an object, a file, or a key that is set.
+#define FERRY_ENTRY_PRESENT 1
+
+// ferry_entry.kind: a folder.
+#define FERRY_ENTRY_FOLDER 2
+
+// ferry_entry.kind: a key that was deleted or has expired.
+#define FERRY_ENTRY_DELETED 3
+
+// Log levels, from least to most talkative.
+#define FERRY_LOG_ERROR 1
+
+// Trouble that Ferry worked around.
+#define FERRY_LOG_WARN 2
+
+// Changes of state, such as a store that came back.
+#define FERRY_LOG_INFO 3
+
+// Each retry, and the value of each option.
+#define FERRY_LOG_DEBUG 4
+
+// The ABI that this header describes. A library with the same major and at least this minor can serve it.
+#define FERRY_ABI_MAJOR 1
+
+// Goes up when functions are added.
+#define FERRY_ABI_MINOR 0
+
+// Completed requests, waiting for an event loop to collect them.
+typedef struct ferry_queue ferry_queue;
+
+// Work under way, and then its results. It has one item for each that was submitted, or else exactly one.
+typedef struct ferry_request ferry_request;
+
+// The threads and budgets that other handles share. One is enough for a process.
+typedef struct ferry_runtime ferry_runtime;
+
+// FERRY_OK, or one of the values after it.
+typedef int32_t ferry_status;
+
+// Receives one line of the log, on whichever thread wrote it, perhaps on several at once. Keep it quick, and do not
+// call Ferry from it.
+typedef void (*ferry_log_fn)(void *user, uint32_t level, const char *message);
+
+// Frees a callback's `user` pointer. Called once, on any thread, after the callback's last use, and also when the
+// call that was given it fails. May be NULL.
+typedef void (*ferry_destroy_fn)(void *user);
+
+// One row of a result: an object in a listing, a key with its value, or an event.
+// `name` and `data` are never NULL, and each is followed by a NUL that its length leaves out.
+typedef struct {
+  const char *name;
+  size_t name_len;
+  // A key's value, or an object's version.
+  const void *data;
+  size_t data_len;
+  // An object's size in bytes.
+  uint64_t size;
+  // When an object was last written, in milliseconds since 1970; 0 if unknown.
+  int64_t modified_ms;
+  // A FERRY_ENTRY_ value.
+  uint32_t kind;
+  uint32_t reserved;
+} ferry_entry;
+
+// How far a long request has come. Zero it and set `struct_size`. The totals can grow while the work is planned.
+typedef struct {
+  uint32_t struct_size;
+  // Must be 0.
+  uint32_t reserved;
+  uint64_t bytes_done;
+  uint64_t bytes_total;
+  uint64_t files_done;
+  uint64_t files_total;
+} ferry_progress;
+
+// A run of the caller's memory.
+typedef struct {
+  void *ptr;
+  uint64_t len;
+  // FERRY_MEMORY_HOST or FERRY_MEMORY_CUDA.
+  uint32_t memory;
+  // Must be 0.
+  uint32_t reserved;
+} ferry_span;
+
+// One object: its key, which needs no NUL, and the spans that hold its bytes, in order.
+typedef struct {
+  const char *key;
+  size_t key_len;
+  const ferry_span *spans;
+  size_t span_count;
+} ferry_item;
+
+// Called once, on a callback thread, when a request completes. It borrows `request`.
+typedef void (*ferry_done_fn)(void *user, ferry_request *request);
+
+// How to run one request. Zero it and set `struct_size`. Zero means the default, and NULL means all defaults.
+typedef struct {
+  uint32_t struct_size;
+  // FERRY_FLAG_ values. Each function names those that it takes.
+  uint32_t flags;
+  // 1 to 100; see FERRY_PRIORITY_LOOKUP.
+  uint32_t priority;
+  // Counted from submit. 0: the handle's `timeout` option. UINT32_MAX: none.
+  uint32_t timeout_ms;
+  // Passed to `on_done`, and returned by ferry_request_user.
+  void *user;
+  // Set at most one of `on_done` and `queue`.
+  ferry_done_fn on_done;
+  ferry_queue *queue;
+  // A CUstream or cudaStream_t. Read only with FERRY_FLAG_CUDA_STREAM, since 0 is a real stream.
+  void *cuda_stream;
+} ferry_submit;
+
+#ifdef __cplusplus
+extern "C" {
+#endif // __cplusplus
+
+// The loaded library's ABI version: major << 16 | minor.
+uint32_t ferry_abi_version(void);
+
+// Why this thread's last call failed. Never NULL; valid until this thread's next call that fails.
+const char *ferry_last_error(void);
+
+// A status's name without its prefix, such as "NOT_FOUND". The string is static.
+const char *ferry_status_name(ferry_status status);
+
+// Sends the process's log records, up to `max_level`, to `on_log`; NULL stops that. It returns after the last call of
+// the previous callback, so a plugin calls it with NULL before it is unloaded.
+ferry_status ferry_set_log(uint32_t max_level, ferry_log_fn on_log, void *user, ferry_destroy_fn destroy);
+
+// Starts a runtime's threads.
+ferry_status ferry_runtime_new(const char *const *options, ferry_runtime **out);
+
+// The metrics of every handle on this runtime, in Prometheus's text format. The text can grow between two calls.
+ferry_status ferry_runtime_metrics(const ferry_runtime *runtime, char *buffer, size_t capacity, size_t *len);
+
+// Closes every handle that was opened on the runtime, and stops its threads. Those handles must still be released.
+void ferry_runtime_release(ferry_runtime *runtime);
+
+// The request's outcome, or PENDING if it has none within `timeout_ms` (0: just look; -1: wait for ever).
+// After a failed outcome, ferry_last_error gives the error of the first item that failed.
+ferry_status ferry_request_wait(ferry_request *request, int64_t timeout_ms);
+
+// Nonzero once the spans are free, which can be before the callback has run. In a forked child they always are.
+int32_t ferry_request_done(const ferry_request *request);
+
+// Asks the request to stop. It still completes, and its spans are in use until then. A write may have taken effect.
+void ferry_request_cancel(ferry_request *request);
+
+// The `user` pointer that it was submitted with.
+void *ferry_request_user(const ferry_request *request);
+
+// How many items it has.
+size_t ferry_request_item_count(const ferry_request *request);
+
+// Item `i`'s status: PENDING until the whole request is complete, and INVALID if there is no such item.
+ferry_status ferry_request_item_status(const ferry_request *request, size_t i);
+
+// The bytes that item `i` moved or found; after SIZE_MISMATCH, the true size; otherwise 0.
+uint64_t ferry_request_item_bytes(const ferry_request *request, size_t i);
+
+// Why item `i` failed, or "". Never NULL.
+const char *ferry_request_item_error(const ferry_request *request, size_t i);
+
+// How many leading items succeeded. After ferry_kv_exists or ferry_kv_get, that is the length of the cached prefix.
+size_t ferry_request_ok_prefix(const ferry_request *request);
+
+// The value that a completed request brought back, or NULL if it has none. A NUL follows it, which `*len` leaves out.
+// `len` may be NULL.
+const void *ferry_request_data(const ferry_request *request, size_t *len);
+
+// The `*count` entries that a completed request brought back, or NULL if it has none.
+const ferry_entry *ferry_request_entries(const ferry_request *request, size_t *count);
+
+// Fills in `progress`, at any time. Requests that move trees, models or checkpoints report it; others give zeros.
+ferry_status ferry_request_progress(const ferry_request *request, ferry_progress *progress);
+
+// Returns `request` with one more reference, so that a callback can keep it.
+ferry_request *ferry_request_retain(ferry_request *request);
+
+// Drops a reference. It neither cancels nor waits: an unfinished request goes on, and still uses its spans.
+void ferry_request_release(ferry_request *request);
+
+// Makes a completion queue. Requests of any handle and runtime may share it. Each counts as in flight until popped.
+ferry_status ferry_queue_new(ferry_queue **out);
+
+// An eventfd that is readable exactly while a pop would not wait. Poll it, but do not read or close it. -1 on failure.
+int32_t ferry_queue_fd(const ferry_queue *queue);
+
+// Takes the oldest completed request, which the caller must release. PENDING if there is none within `timeout_ms`
+// (0: just look; -1: wait for ever), and CLOSED if there is none and the queue is closed.
+ferry_status ferry_queue_pop(ferry_queue *queue, int64_t timeout_ms, ferry_request **out);
+
+// Wakes every waiting pop and refuses new requests. It cancels nothing: those under way can still be popped.
+ferry_status ferry_queue_close(ferry_queue *queue);
+
+// Drops the queue and the requests in it. It cancels nothing, so close their handles first.
+void ferry_queue_release(ferry_queue *queue);
+
+#ifdef __cplusplus
+}  // extern "C"
+#endif  // __cplusplus
+
+#endif  /* FERRY_H */

@@ -1,0 +1,13 @@
+// Ferry for C++17: RAII over ferry.h, which documents the behaviour. SPDX-License-Identifier: Apache-2.0
+//
+// A call that fails at once throws ferry::Error. The outcome of a request is a status, and is thrown only by check().
+#pragma once
+
+#include "ferry/checkpoint.hpp"
+#include "ferry/cluster.hpp"
+#include "ferry/core.hpp"
+#include "ferry/fs.hpp"
+#include "ferry/kv.hpp"
+#include "ferry/mq.hpp"
+#include "ferry/request.hpp"
+#include "ferry/tokens.hpp"

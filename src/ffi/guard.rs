@@ -1,0 +1,48 @@
+//! What stands between a C call and the library: the fork check, the panic guard and the thread's last error.
+
+use std::cell::RefCell;
+use std::ffi::{CString, c_char};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use super::types::ferry_status;
+use crate::runtime::{Error, Result, Status, c_line, fork, panic_error};
+
+thread_local! {
+    static LAST_ERROR: RefCell<CString> = RefCell::default();
+}
+
+/// Runs an export that succeeds or fails.
+pub fn call(f: impl FnOnce() -> Result<()>) -> ferry_status {
+    status(|| f().map(|()| Status::Ok))
+}
+
+/// Runs an export that has more than one good answer.
+pub fn status(f: impl FnOnce() -> Result<Status>) -> ferry_status {
+    run(f).unwrap_or_else(|failure| failure) as ferry_status
+}
+
+/// Runs an export that returns no status, giving `fallback` on failure.
+pub fn value<T>(fallback: T, f: impl FnOnce() -> Result<T>) -> T {
+    run(f).unwrap_or(fallback)
+}
+
+fn run<T>(f: impl FnOnce() -> Result<T>) -> Result<T, Status> {
+    let result = if fork::in_child() {
+        Err(Status::Forked.error("Ferry cannot be used after fork: fork before the first runtime is made, or exec"))
+    } else {
+        catch_unwind(AssertUnwindSafe(f)).unwrap_or_else(|panic| Err(panic_error(&*panic)))
+    };
+    result.map_err(|error: Error| {
+        set_last_error(c_line(&error.message));
+        error.status
+    })
+}
+
+pub fn set_last_error(text: CString) {
+    // A host may call in from a thread-exit destructor, after ours has run.
+    let _ = LAST_ERROR.try_with(|last| last.replace(text));
+}
+
+pub fn last_error() -> *const c_char {
+    LAST_ERROR.try_with(|last| last.borrow().as_ptr()).unwrap_or(c"".as_ptr())
+}

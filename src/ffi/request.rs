@@ -1,0 +1,160 @@
+use std::ffi::{c_char, c_void};
+use std::ptr::{null, null_mut};
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::types::{ferry_request, ferry_status};
+use super::{convert, guard, handle};
+use crate::runtime::{Outcome, Request, Result, Status, ferry_entry, fork};
+
+/// How far a long request has come. Zero it and set `struct_size`. The totals can grow while the work is planned.
+#[repr(C)]
+pub struct ferry_progress {
+    pub struct_size: u32,
+    /// Must be 0.
+    pub reserved: u32,
+    pub bytes_done: u64,
+    pub bytes_total: u64,
+    pub files_done: u64,
+    pub files_total: u64,
+}
+
+unsafe fn read<T>(request: *const ferry_request, fallback: T, f: impl FnOnce(&Request) -> Result<T>) -> T {
+    // SAFETY: the header's rules.
+    guard::value(fallback, || f(&*unsafe { handle::get(request) }?))
+}
+
+/// The request's outcome, or PENDING if it has none within `timeout_ms` (0: just look; -1: wait for ever).
+/// After a failed outcome, ferry_last_error gives the error of the first item that failed.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ferry_request_wait(request: *mut ferry_request, timeout_ms: i64) -> ferry_status {
+    guard::status(|| {
+        // SAFETY: the header's rules.
+        let request = unsafe { handle::get(request) }?;
+        let status = request.wait(convert::wait_limit(timeout_ms)?)?;
+        if let Some(Outcome { error: Some(error), .. }) = request.first_failure() {
+            guard::set_last_error(error.clone());
+        }
+        Ok(status)
+    })
+}
+
+/// Nonzero once the spans are free, which can be before the callback has run. In a forked child they always are.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ferry_request_done(request: *const ferry_request) -> i32 {
+    // SAFETY: the header's rules.
+    (unsafe { read(request, false, |request| Ok(request.is_done())) } || fork::in_child()).into()
+}
+
+/// Asks the request to stop. It still completes, and its spans are in use until then. A write may have taken effect.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ferry_request_cancel(request: *mut ferry_request) {
+    // SAFETY: the header's rules.
+    unsafe {
+        read(request, (), |request| {
+            request.cancel();
+            Ok(())
+        })
+    }
+}
+
+/// The `user` pointer that it was submitted with.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ferry_request_user(request: *const ferry_request) -> *mut c_void {
+    // SAFETY: the header's rules.
+    unsafe { read(request, null_mut(), |request| Ok(request.user as *mut c_void)) }
+}
+
+/// How many items it has.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ferry_request_item_count(request: *const ferry_request) -> usize {
+    // SAFETY: the header's rules.
+    unsafe { read(request, 0, |request| Ok(request.item_count())) }
+}
+
+/// Item `i`'s status: PENDING until the whole request is complete, and INVALID if there is no such item.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ferry_request_item_status(request: *const ferry_request, i: usize) -> ferry_status {
+    // SAFETY: the header's rules.
+    guard::status(|| Ok(unsafe { handle::get(request) }?.item(i)?.map_or(Status::Pending, |item| item.status)))
+}
+
+/// The bytes that item `i` moved or found; after SIZE_MISMATCH, the true size; otherwise 0.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ferry_request_item_bytes(request: *const ferry_request, i: usize) -> u64 {
+    // SAFETY: the header's rules.
+    unsafe { read(request, 0, |request| Ok(request.item(i)?.map_or(0, |item| item.bytes))) }
+}
+
+/// Why item `i` failed, or "". Never NULL.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ferry_request_item_error(request: *const ferry_request, i: usize) -> *const c_char {
+    let error =
+        |request: &Request| Ok(request.item(i)?.and_then(|item| item.error.as_deref()).unwrap_or_default().as_ptr());
+    // SAFETY: the header's rules.
+    unsafe { read(request, c"".as_ptr(), error) }
+}
+
+/// How many leading items succeeded. After ferry_kv_exists or ferry_kv_get, that is the length of the cached prefix.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ferry_request_ok_prefix(request: *const ferry_request) -> usize {
+    // SAFETY: the header's rules.
+    unsafe { read(request, 0, |request| Ok(request.ok_prefix())) }
+}
+
+/// The value that a completed request brought back, or NULL if it has none. A NUL follows it, which `*len` leaves out.
+/// `len` may be NULL.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ferry_request_data(request: *const ferry_request, len: *mut usize) -> *const c_void {
+    let data = |request: &Request| {
+        Ok(request.output().and_then(|output| output.data()).map(|data| (data.as_ptr(), data.len())))
+    };
+    // SAFETY: the header's rules.
+    unsafe {
+        let (start, size) = read(request, None, data).unwrap_or((null(), 0));
+        convert::write_optional(len, size);
+        start.cast()
+    }
+}
+
+/// The `*count` entries that a completed request brought back, or NULL if it has none.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ferry_request_entries(request: *const ferry_request, count: *mut usize) -> *const ferry_entry {
+    let rows = |request: &Request| Ok(request.output().map(|output| (output.rows().as_ptr(), output.rows().len())));
+    // SAFETY: the header's rules.
+    unsafe {
+        let (start, size) = read(request, None, rows).filter(|(_, size)| *size > 0).unwrap_or((null(), 0));
+        convert::write_optional(count, size);
+        start
+    }
+}
+
+/// Fills in `progress`, at any time. Requests that move trees, models or checkpoints report it; others give zeros.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ferry_request_progress(
+    request: *const ferry_request,
+    progress: *mut ferry_progress,
+) -> ferry_status {
+    // SAFETY: the header's rules.
+    guard::call(|| unsafe {
+        let request = handle::get(request)?;
+        convert::zero(convert::required(convert::sized(progress, "ferry_progress")?, "progress")?.reserved)?;
+        let (out, now) = (&mut *progress, &request.progress);
+        (out.bytes_done, out.bytes_total) = (now.bytes_done.load(Relaxed), now.bytes_total.load(Relaxed));
+        (out.files_done, out.files_total) = (now.files_done.load(Relaxed), now.files_total.load(Relaxed));
+        Ok(())
+    })
+}
+
+/// Returns `request` with one more reference, so that a callback can keep it.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ferry_request_retain(request: *mut ferry_request) -> *mut ferry_request {
+    // SAFETY: the header's rules.
+    guard::value(request, || unsafe { handle::get(request) }.map(handle::into_raw))
+}
+
+/// Drops a reference. It neither cancels nor waits: an unfinished request goes on, and still uses its spans.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ferry_request_release(request: *mut ferry_request) {
+    // SAFETY: the header's rules.
+    unsafe { handle::release(request) }
+}

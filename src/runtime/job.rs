@@ -1,0 +1,130 @@
+//! The worker's side of a request. A `Job` is a lease: dropping the last clone completes the request.
+
+use std::future::Future;
+use std::sync::Arc;
+use std::time::Instant;
+
+use tokio::task::JoinSet;
+
+use super::request::{Progress, Request};
+use super::scope::Guard;
+use super::submit::{Delivery, Slot};
+use super::{Output, Result, Status};
+
+#[derive(Clone)]
+pub struct Job(Arc<Lease>);
+
+pub(super) struct Lease {
+    pub request: Arc<Request>,
+    pub operation: &'static str,
+    pub flags: u32,
+    pub priority: u32,
+    pub submitted: Instant,
+    pub guard: Guard,
+    pub delivery: Option<(Delivery, Slot)>,
+}
+
+impl Job {
+    pub(super) fn new(lease: Lease) -> Self {
+        Self(Arc::new(lease))
+    }
+
+    pub fn has_flag(&self, flag: u32) -> bool {
+        self.0.flags & flag != 0
+    }
+
+    pub fn priority(&self) -> u32 {
+        self.0.priority
+    }
+
+    pub fn progress(&self) -> &Progress {
+        &self.0.request.progress
+    }
+
+    /// A clone makes the handle's close wait for some clean-up, without delaying this request.
+    pub fn guard(&self) -> &Guard {
+        &self.0.guard
+    }
+
+    /// Why the work was stopped, for destructors that run because it was.
+    pub fn stopped(&self) -> Option<Status> {
+        self.0.request.stopped.get().map(|outcome| outcome.status)
+    }
+
+    /// Records an item's byte count or error. The first result for an item stands.
+    pub fn finish(&self, item: usize, result: Result<u64>) {
+        let _ = self.0.request.items[item].set(result.into());
+    }
+
+    pub fn set_output(&self, output: Output) {
+        let _ = self.0.request.output.set(output);
+    }
+
+    /// Runs one future for each item, at most `window` at a time, and records what they return.
+    pub async fn for_each_item<F>(&self, window: usize, work: impl ExactSizeIterator<Item = F>) -> Result<()>
+    where
+        F: Future<Output = Result<u64>> + Send + 'static,
+    {
+        let numbered = work.enumerate().map(|(index, work)| {
+            let job = self.clone();
+            async move {
+                job.finish(index, work.await);
+                Ok(())
+            }
+        });
+        in_parallel(window, numbered, |()| {}).await
+    }
+}
+
+/// Runs futures as tasks, at most `window` at a time. The first error, or dropping this future, stops them all.
+pub async fn in_parallel<T, F>(
+    window: usize,
+    mut work: impl Iterator<Item = F>,
+    mut on_result: impl FnMut(T),
+) -> Result<()>
+where
+    T: Send + 'static,
+    F: Future<Output = Result<T>> + Send + 'static,
+{
+    if work.size_hint().1 == Some(1) {
+        let Some(only) = work.next() else { return Ok(()) };
+        return only.await.map(on_result);
+    }
+    let mut running = JoinSet::new();
+    loop {
+        for next in work.by_ref().take(window.max(1) - running.len()) {
+            running.spawn(next);
+        }
+        let Some(finished) = running.join_next().await else { return Ok(()) };
+        on_result(finished??);
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        let Some((delivery, slot)) = self.delivery.take() else { return };
+        let request = self.request.clone();
+        let status = request.conclude();
+        let scope = self.guard.scope();
+        scope.runtime().usage.record(scope.service(), self.operation, &request, status, self.submitted.elapsed());
+        // In each case the slot is free by the time the caller learns of the completion and can submit again.
+        match delivery {
+            Delivery::Wait => {
+                drop(slot);
+                request.mark_done(status);
+                request.mark_delivered();
+            }
+            Delivery::Queue(queue) => queue.push(request, status, slot),
+            Delivery::Callback(callback) => {
+                request.mark_done(status);
+                let guard = self.guard.clone();
+                scope.runtime().dispatcher.run(move || {
+                    drop(slot);
+                    callback(&request);
+                    request.mark_delivered();
+                    drop(guard);
+                });
+            }
+        }
+    }
+}

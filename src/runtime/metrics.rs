@@ -1,0 +1,59 @@
+//! One Prometheus registry for each runtime. Handles that ask for the same series share it.
+
+use std::any::Any;
+use std::collections::HashMap;
+
+use parking_lot::Mutex;
+use prometheus::core::Collector;
+use prometheus::{HistogramOpts, HistogramVec, IntCounterVec, IntGaugeVec, Opts, Registry, TextEncoder};
+pub use prometheus::{IntCounter as Counter, IntGauge as Gauge};
+
+use super::{Result, Status};
+
+#[derive(Default)]
+pub struct Metrics {
+    registry: Registry,
+    families: Mutex<HashMap<&'static str, Box<dyn Any + Send>>>,
+}
+
+impl Metrics {
+    pub fn counter(&self, name: &'static str, help: &str, labels: &[(&str, &str)]) -> Counter {
+        let (names, values): (Vec<_>, Vec<_>) = labels.iter().copied().unzip();
+        self.counters(name, help, &names).with_label_values(&values)
+    }
+
+    pub fn counters(&self, name: &'static str, help: &str, labels: &[&str]) -> IntCounterVec {
+        self.family(name, || IntCounterVec::new(Opts::new(name, help), labels))
+    }
+
+    /// Shared between handles, so add and subtract rather than set.
+    pub fn gauge(&self, name: &'static str, help: &str, labels: &[(&str, &str)]) -> Gauge {
+        let (names, values): (Vec<_>, Vec<_>) = labels.iter().copied().unzip();
+        self.family(name, || IntGaugeVec::new(Opts::new(name, help), &names)).with_label_values(&values)
+    }
+
+    pub fn seconds(&self, name: &'static str, help: &str, labels: &[&str]) -> HistogramVec {
+        let bounds = vec![1e-4, 2.5e-4, 1e-3, 2.5e-3, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0, 60.0, 600.0];
+        self.family(name, || HistogramVec::new(HistogramOpts::new(name, help).buckets(bounds), labels))
+    }
+
+    pub fn text(&self) -> Result<String> {
+        TextEncoder::new()
+            .encode_to_string(&self.registry.gather())
+            .map_err(|error| Status::Internal.error(error.to_string()))
+    }
+
+    fn family<T: Collector + Clone + 'static>(
+        &self,
+        name: &'static str,
+        new: impl FnOnce() -> prometheus::Result<T>,
+    ) -> T {
+        let mut families = self.families.lock();
+        let family = families.entry(name).or_insert_with(|| {
+            let family = new().expect("metric names are literals");
+            self.registry.register(Box::new(family.clone())).expect("each name is registered once");
+            Box::new(family)
+        });
+        family.downcast_ref::<T>().expect("a name has one type").clone()
+    }
+}

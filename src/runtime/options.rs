@@ -1,0 +1,128 @@
+//! `name=value` options. Each layer takes the ones it knows, and `finish` refuses the rest.
+
+use std::fmt::Display;
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+use super::units::{format_duration, format_size, parse_duration, parse_size};
+use super::{Error, Result};
+
+pub struct Options {
+    /// What is being configured, such as `kv`.
+    owner: &'static str,
+    given: Vec<(String, String)>,
+    known: Vec<&'static str>,
+}
+
+impl Options {
+    pub fn parse<'a>(owner: &'static str, pairs: impl IntoIterator<Item = &'a str>) -> Result<Self> {
+        let split = |(index, pair): (usize, &str)| match pair.split_once('=') {
+            Some((name, value)) => Ok((name.trim().to_owned(), value.to_owned())),
+            // The text may be a secret that lost its name, so only what looks like a name is repeated.
+            None if is_name(pair) => Err(Error::invalid(format!("option '{pair}' is not of the form name=value"))),
+            None => Err(Error::invalid(format!("the option at index {index} is not of the form name=value"))),
+        };
+        let given = pairs.into_iter().enumerate().map(split).collect::<Result<_>>()?;
+        Ok(Self { owner, given, known: Vec::new() })
+    }
+
+    /// Every value of an option that may be repeated, exactly as given.
+    pub fn list(&mut self, name: &'static str) -> Vec<String> {
+        self.take(name, &"none")
+    }
+
+    /// A name, path or secret, exactly as given. The last one wins.
+    pub fn text(&mut self, name: &'static str) -> Option<String> {
+        self.list(name).pop()
+    }
+
+    pub fn flag(&mut self, name: &'static str, default: bool) -> Result<bool> {
+        self.typed(name, default, &default, "true or false", |text| match text {
+            "true" | "yes" | "on" | "1" => Some(true),
+            "false" | "no" | "off" | "0" => Some(false),
+            _ => None,
+        })
+    }
+
+    /// One of `choices`, whose names are in lower case. The first is the default.
+    pub fn choice<T: Copy>(&mut self, name: &'static str, choices: &[(&str, T)]) -> Result<T> {
+        let names: Vec<_> = choices.iter().map(|choice| choice.0).collect();
+        self.typed(name, choices[0].1, &names[0], &format!("one of {}", names.join(", ")), |text| {
+            choices.iter().find(|choice| choice.0 == text).map(|choice| choice.1)
+        })
+    }
+
+    pub fn count(&mut self, name: &'static str, default: usize, range: RangeInclusive<usize>) -> Result<usize> {
+        let expected = format!("a whole number from {} to {}", range.start(), range.end());
+        self.typed(name, default, &default, &expected, |text| text.parse().ok().filter(|n| range.contains(n)))
+    }
+
+    pub fn size(&mut self, name: &'static str, default: u64, range: RangeInclusive<u64>) -> Result<u64> {
+        let expected = format!("a size from {} to {}", format_size(*range.start()), format_size(*range.end()));
+        self.typed(name, default, &format_size(default), &expected, |text| {
+            parse_size(text).filter(|n| range.contains(n))
+        })
+    }
+
+    /// A duration, which may be zero.
+    pub fn duration(&mut self, name: &'static str, default: Duration) -> Result<Duration> {
+        self.typed(name, default, &format_duration(default), "a duration such as 250ms or 10s", parse_duration)
+    }
+
+    /// A duration above zero.
+    pub fn period(&mut self, name: &'static str, default: Duration) -> Result<Duration> {
+        self.typed(name, default, &format_duration(default), "a duration above zero, such as 250ms or 10s", |text| {
+            parse_duration(text).filter(|duration| !duration.is_zero())
+        })
+    }
+
+    /// A duration, or `none` for no limit.
+    pub fn limit(&mut self, name: &'static str, default: Option<Duration>) -> Result<Option<Duration>> {
+        let shown = default.map_or("none".to_owned(), format_duration);
+        self.typed(name, default, &shown, "a duration such as 250ms or 10s, or none", |text| {
+            if text == "none" { Some(None) } else { parse_duration(text).map(Some) }
+        })
+    }
+
+    /// Any other kind of value. `parse` sees it trimmed and in lower case.
+    pub fn typed<T>(
+        &mut self,
+        name: &'static str,
+        default: T,
+        shown_default: &dyn Display,
+        expected: &str,
+        parse: impl Fn(&str) -> Option<T>,
+    ) -> Result<T> {
+        self.take(name, shown_default).iter().try_fold(default, |_, text| {
+            parse(&text.trim().to_lowercase())
+                .ok_or_else(|| Error::invalid(format!("option {name} is '{text}', but must be {expected}")))
+        })
+    }
+
+    /// Fails if an option was given that nobody took.
+    pub fn finish(&self) -> Result<()> {
+        let Some((name, _)) = self.given.first() else { return Ok(()) };
+        let shown = if is_name(name) { name } else { "(not a name)" };
+        let hint = nearest(name, self.known.iter().copied()).map(|near| format!("; the nearest valid one is '{near}'"));
+        Err(Error::invalid(format!("unknown {} option '{shown}'{}", self.owner, hint.unwrap_or_default())))
+    }
+
+    fn take(&mut self, name: &'static str, default: &dyn Display) -> Vec<String> {
+        // The options page is checked against these records.
+        log::debug!("{} option {name} defaults to {default}", self.owner);
+        self.known.push(name);
+        self.given.extract_if(.., |(given, _)| given == name).map(|(_, value)| value).collect()
+    }
+}
+
+fn is_name(text: &str) -> bool {
+    text.len() < 32 && text.chars().all(|c| c.is_alphanumeric() || "_-. ".contains(c))
+}
+
+/// The candidate that `word` is most likely a slip for.
+pub fn nearest<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
+    let word: String = word.to_lowercase().chars().take(64).collect();
+    let likeness =
+        |name: &str| strsim::normalized_damerau_levenshtein(&word, name) + strsim::sorensen_dice(&word, name);
+    candidates.into_iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b)))
+}

@@ -1,0 +1,151 @@
+//! The caller's side of a request: its results, and waiting for them.
+
+use std::ffi::CString;
+use std::sync::OnceLock;
+use std::sync::atomic::AtomicU64;
+use std::time::Duration;
+
+use parking_lot::{Condvar, Mutex};
+use tokio_util::sync::CancellationToken;
+
+use super::{Error, Output, Result, Status, c_line, threads};
+
+#[derive(Clone)]
+pub struct Outcome {
+    pub status: Status,
+    pub bytes: u64,
+    pub error: Option<CString>,
+}
+
+impl From<Result<u64>> for Outcome {
+    fn from(result: Result<u64>) -> Self {
+        match result {
+            Ok(bytes) => Self { status: Status::Ok, bytes, error: None },
+            Err(error) => Self { status: error.status, bytes: error.size, error: Some(c_line(&error.message)) },
+        }
+    }
+}
+
+#[derive(Default)]
+pub struct Progress {
+    pub bytes_done: AtomicU64,
+    pub bytes_total: AtomicU64,
+    pub files_done: AtomicU64,
+    pub files_total: AtomicU64,
+}
+
+pub struct Request {
+    pub user: usize,
+    pub progress: Progress,
+    pub(super) items: Box<[OnceLock<Outcome>]>,
+    pub(super) output: OnceLock<Output>,
+    /// Why the work ended early. Items that have no outcome of their own take this one.
+    pub(super) stopped: OnceLock<Outcome>,
+    pub(super) cancel: CancellationToken,
+    /// Set when the last lease has gone.
+    status: OnceLock<Status>,
+    delivered: Mutex<bool>,
+    wake: Condvar,
+}
+
+impl Request {
+    pub(super) fn new(items: usize, user: usize, cancel: CancellationToken) -> Self {
+        Self {
+            user,
+            progress: Progress::default(),
+            items: (0..items).map(|_| OnceLock::new()).collect(),
+            output: OnceLock::new(),
+            stopped: OnceLock::new(),
+            cancel,
+            status: OnceLock::new(),
+            delivered: Mutex::new(false),
+            wake: Condvar::new(),
+        }
+    }
+
+    pub fn cancel(&self) {
+        self.cancel.cancel();
+    }
+
+    pub fn is_done(&self) -> bool {
+        self.status.get().is_some()
+    }
+
+    /// The outcome, or `Pending` if there is none within `timeout`.
+    pub fn wait(&self, timeout: Option<Duration>) -> Result<Status> {
+        if threads::must_not_block() {
+            return match self.status.get() {
+                Some(status) => Ok(*status),
+                None if timeout == Some(Duration::ZERO) => Ok(Status::Pending),
+                None => Err(Status::WouldDeadlock.error("cannot wait for an unfinished request inside a callback")),
+            };
+        }
+        let mut delivered = self.delivered.lock();
+        wait_while(&self.wake, &mut delivered, timeout, |delivered| !*delivered);
+        Ok(self.status.get().copied().filter(|_| *delivered).unwrap_or(Status::Pending))
+    }
+
+    pub fn item_count(&self) -> usize {
+        self.items.len()
+    }
+
+    /// `None` before completion.
+    pub fn item(&self, index: usize) -> Result<Option<&Outcome>> {
+        let count = self.items.len();
+        let item =
+            self.items.get(index).ok_or_else(|| Error::invalid(format!("no item {index}: the request has {count}")))?;
+        Ok(self.status.get().and_then(|_| item.get().or(self.stopped.get())))
+    }
+
+    pub fn ok_prefix(&self) -> usize {
+        let is_ok = |item: &&OnceLock<Outcome>| item.get().is_some_and(|outcome| outcome.status == Status::Ok);
+        if self.is_done() { self.items.iter().take_while(is_ok).count() } else { 0 }
+    }
+
+    /// The first item that did not succeed, once the request is complete.
+    pub fn first_failure(&self) -> Option<&Outcome> {
+        self.item(self.ok_prefix()).ok().flatten()
+    }
+
+    pub fn output(&self) -> Option<&Output> {
+        self.status.get().and_then(|_| self.output.get())
+    }
+
+    /// Works out the request's status from its items'.
+    pub(super) fn conclude(&self) -> Status {
+        let statuses: Option<Vec<_>> = self.items.iter().map(|item| Some(item.get()?.status)).collect();
+        match statuses.as_deref() {
+            Some([]) => Status::Ok,
+            Some([first, rest @ ..]) if rest.iter().all(|status| status == first) => *first,
+            Some(_) => Status::Partial,
+            None => {
+                self.stopped
+                    .get_or_init(|| Err(Status::Internal.error("the work ended without a result")).into())
+                    .status
+            }
+        }
+    }
+
+    pub(super) fn mark_done(&self, status: Status) {
+        let _ = self.status.set(status);
+    }
+
+    pub(super) fn mark_delivered(&self) {
+        *self.delivered.lock() = true;
+        self.wake.notify_all();
+    }
+}
+
+/// Waits while `blocked`, for at most `timeout` if there is one.
+pub(super) fn wait_while<T>(
+    wake: &Condvar,
+    state: &mut parking_lot::MutexGuard<'_, T>,
+    timeout: Option<Duration>,
+    blocked: impl FnMut(&mut T) -> bool,
+) {
+    match timeout {
+        None => wake.wait_while(state, blocked),
+        Some(Duration::ZERO) => {}
+        Some(timeout) => _ = wake.wait_while_for(state, blocked, timeout),
+    }
+}

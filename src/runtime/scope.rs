@@ -1,0 +1,160 @@
+//! The life of a handle: everything that runs on its behalf is counted, so that close can stop it and wait.
+
+use std::future::Future;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::{Condvar, Mutex};
+use tokio_util::sync::CancellationToken;
+
+use super::{Result, Shared, Status, threads};
+
+pub struct Scope {
+    runtime: Arc<Shared>,
+    parent: Option<Arc<Scope>>,
+    service: &'static str,
+    name: String,
+    default_timeout: Option<Duration>,
+    closing: CancellationToken,
+    active: Mutex<usize>,
+    idle: Condvar,
+}
+
+impl Scope {
+    pub(super) fn root(runtime: Arc<Shared>) -> Arc<Self> {
+        Self::new(runtime, None, "runtime", "the runtime".to_owned(), None)
+    }
+
+    /// A scope that closes when this one does. `name`, usually a URL, appears in error text and must hold no secret.
+    pub fn child(
+        self: &Arc<Self>,
+        service: &'static str,
+        name: String,
+        default_timeout: Option<Duration>,
+    ) -> Result<Arc<Self>> {
+        let _open = self.enter()?;
+        Ok(Self::new(self.runtime.clone(), Some(self.clone()), service, name, default_timeout))
+    }
+
+    fn new(
+        runtime: Arc<Shared>,
+        parent: Option<Arc<Self>>,
+        service: &'static str,
+        name: String,
+        default_timeout: Option<Duration>,
+    ) -> Arc<Self> {
+        let closing = parent.as_ref().map(|parent| parent.child_token()).unwrap_or_default();
+        Arc::new(Self {
+            runtime,
+            parent,
+            service,
+            name,
+            default_timeout,
+            closing,
+            active: Mutex::new(0),
+            idle: Condvar::new(),
+        })
+    }
+
+    pub fn runtime(&self) -> &Arc<Shared> {
+        &self.runtime
+    }
+
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    pub(super) fn service(&self) -> &'static str {
+        self.service
+    }
+
+    pub(super) fn default_timeout(&self) -> Option<Duration> {
+        self.default_timeout
+    }
+
+    pub(super) fn child_token(&self) -> CancellationToken {
+        self.closing.child_token()
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.closing.is_cancelled()
+    }
+
+    /// Resolves once close has been called.
+    pub async fn closing(&self) {
+        self.closing.cancelled().await;
+    }
+
+    /// Close waits until the guard is dropped.
+    pub fn enter(self: &Arc<Self>) -> Result<Guard> {
+        // Counted before the check, so a close either sees this guard or is seen by it.
+        let guard = Guard::new(self);
+        if self.is_closed() { Err(Status::Closed.error(format!("{} is closed", self.name))) } else { Ok(guard) }
+    }
+
+    /// Runs background work that is dropped when the scope closes.
+    pub fn spawn(self: &Arc<Self>, work: impl Future<Output = ()> + Send + 'static) -> Result<()> {
+        let scope = self.clone();
+        self.enter()?.spawn(async move { _ = scope.closing.run_until_cancelled(work).await });
+        Ok(())
+    }
+
+    /// Refuses new work and cancels the rest, without waiting.
+    pub fn begin_close(&self) {
+        self.closing.cancel();
+    }
+
+    /// `Ok` once everything has ended, or `Pending` on a thread that must not wait for that.
+    pub fn close(&self) -> Status {
+        self.begin_close();
+        if threads::must_not_block() {
+            return Status::Pending;
+        }
+        self.idle.wait_while(&mut self.active.lock(), |active| *active > 0);
+        Status::Ok
+    }
+
+    fn lineage(&self) -> impl Iterator<Item = &Self> {
+        std::iter::successors(Some(self), |scope| scope.parent.as_deref())
+    }
+}
+
+/// Keeps a scope's close, and so the runtime's threads, waiting.
+pub struct Guard(Arc<Scope>);
+
+impl Guard {
+    fn new(scope: &Arc<Scope>) -> Self {
+        scope.lineage().for_each(|scope| *scope.active.lock() += 1);
+        Self(scope.clone())
+    }
+
+    pub fn scope(&self) -> &Arc<Scope> {
+        &self.0
+    }
+
+    /// Runs work that close waits for and does not stop. It must end by itself, soon after the scope closes.
+    pub fn spawn(self, work: impl Future<Output = ()> + Send + 'static) {
+        self.0.runtime.tokio.clone().spawn(async move {
+            work.await;
+            drop(self);
+        });
+    }
+}
+
+impl Clone for Guard {
+    fn clone(&self) -> Self {
+        Self::new(&self.0)
+    }
+}
+
+impl Drop for Guard {
+    fn drop(&mut self) {
+        for scope in self.0.lineage() {
+            let mut active = scope.active.lock();
+            *active -= 1;
+            if *active == 0 {
+                scope.idle.notify_all();
+            }
+        }
+    }
+}

@@ -1,0 +1,53 @@
+"""Installs servers and peers under .tools, on first use and again when their pinned versions change."""
+
+import fcntl
+import shutil
+import subprocess
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from . import ROOT, USER_ENV
+
+TOOLS = (ROOT / ".tools").resolve()
+
+_CONDA = """
+import asyncio, os, sys
+from rattler import VirtualPackage, install, solve
+async def main():
+    records = await solve(["conda-forge"], sys.argv[2:], virtual_packages=VirtualPackage.detect())
+    await install(records, sys.argv[1], show_progress=False)
+asyncio.run(main())
+os._exit(0)
+"""
+
+
+def installed(name: str, recipe: str, install: Callable[[Path], object]) -> Path:
+    """Returns .tools/NAME, after filling it with install(folder) unless that was done for the same recipe."""
+    folder, stamp = TOOLS / name, TOOLS / f"{name}.recipe"
+    TOOLS.mkdir(exist_ok=True)
+    with open(TOOLS / f"{name}.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (folder.exists() and stamp.exists() and stamp.read_text() == recipe):
+            stamp.unlink(missing_ok=True)
+            shutil.rmtree(folder, ignore_errors=True)
+            folder.mkdir()
+            install(folder)
+            stamp.write_text(recipe)
+    return folder
+
+
+def run(*command: str | Path) -> None:
+    """Runs an installer."""
+    subprocess.run(command, check=True, env=USER_ENV)
+
+
+def conda(name: str, *specs: str) -> Path:
+    """A prefix that holds these conda-forge packages."""
+    return installed(name, " ".join(specs), lambda folder: run(sys.executable, "-c", _CONDA, folder, *specs))
+
+
+def pip(name: str, *arguments: str, python: str | Path = sys.executable) -> Path:
+    """A folder for PYTHONPATH that holds these PyPI packages."""
+    command = (python, "-m", "pip", "install", "--quiet", "--no-compile", *arguments, "--target")
+    return installed(name, " ".join(arguments), lambda folder: run(*command, folder))
