@@ -123,7 +123,7 @@ impl Drop for Runtime {
             let attachments = std::mem::take(&mut *scope.runtime().attachments.lock());
             drop(attachments);
         };
-        if !threads::must_not_block() {
+        if !threads::must_not_wait_for_close() {
             stop();
         } else if let Err(error) = threads::spawn("ferry-release", stop) {
             log::error!("the runtime's threads are left running: {error}");

@@ -107,7 +107,7 @@ impl Scope {
     /// `Ok` once everything has ended, or `Pending` on a thread that must not wait for that.
     pub fn close(&self) -> Status {
         self.begin_close();
-        if threads::must_not_block() {
+        if threads::must_not_wait_for_close() {
             return Status::Pending;
         }
         self.idle.wait_while(&mut self.active.lock(), |active| *active > 0);

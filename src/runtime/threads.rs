@@ -8,11 +8,22 @@ use super::{Result, Status};
 
 thread_local! {
     static MUST_NOT_BLOCK: Cell<bool> = const { Cell::new(false) };
+    static AWAITED: Cell<bool> = const { Cell::new(false) };
 }
 
 /// True where waiting for a request could wait for this very thread.
 pub fn must_not_block() -> bool {
     MUST_NOT_BLOCK.get()
+}
+
+/// True where waiting for a scope to close could wait for this very thread.
+pub fn must_not_wait_for_close() -> bool {
+    must_not_block() || AWAITED.get()
+}
+
+/// Marks a thread that holds a guard while it calls the host. The host may wait for requests there, but not for a close.
+pub fn mark_awaited() {
+    AWAITED.set(true);
 }
 
 /// Runs `f`, which calls the host, so that a wait or a close inside it returns instead of hanging.
