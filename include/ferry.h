@@ -184,6 +184,13 @@
 // Goes up when functions are added.
 #define FERRY_ABI_MINOR 0
 
+// The files under one URL. Paths are relative to it.
+typedef struct ferry_fs ferry_fs;
+
+// A KV-cache connector: chunks under one URL, such as s3://bucket/prefix, file:///dir or mem://name.
+// A key is 1 to 1,024 bytes of UTF-8, prefix included, and is stored as given.
+typedef struct ferry_kv ferry_kv;
+
 // Completed requests, waiting for an event loop to collect them.
 typedef struct ferry_queue ferry_queue;
 
@@ -356,6 +363,66 @@ ferry_status ferry_queue_close(ferry_queue *queue);
 
 // Drops the queue and the requests in it. It cancels nothing, so close their handles first.
 void ferry_queue_release(ferry_queue *queue);
+
+// Opens a connector. It makes no request: ferry_kv_ping tests the store.
+ferry_status ferry_kv_open(ferry_runtime *runtime, const char *url, const char *const *options, ferry_kv **out);
+
+// Reads each item's object into its spans. A missing one gives NOT_FOUND, one of another size SIZE_MISMATCH, one that
+// fails its checksum CORRUPT, and one that is replaced in mid-read CONFLICT.
+// Flags: FERRY_FLAG_ALLOW_SHORT, FERRY_FLAG_CUDA_STREAM.
+ferry_status ferry_kv_get(ferry_kv *kv,
+                          const ferry_item *items,
+                          size_t count,
+                          const ferry_submit *submit,
+                          ferry_request **out);
+
+// Stores each item's spans as one object, with a checksum. The spans must not change until completion.
+// Flags: FERRY_FLAG_CREATE_ONLY, FERRY_FLAG_SINGLE_PUT, FERRY_FLAG_CUDA_STREAM.
+ferry_status ferry_kv_put(ferry_kv *kv,
+                          const ferry_item *items,
+                          size_t count,
+                          const ferry_submit *submit,
+                          ferry_request **out);
+
+// Gives OK and the size for each key that exists, and NOT_FOUND for the others. Spans are ignored. An answer can be
+// as old as the options `hit_ttl` and `miss_ttl` allow.
+ferry_status ferry_kv_exists(ferry_kv *kv,
+                             const ferry_item *items,
+                             size_t count,
+                             const ferry_submit *submit,
+                             ferry_request **out);
+
+// Deletes each key. One that was missing gives OK too. Spans are ignored.
+ferry_status ferry_kv_delete(ferry_kv *kv,
+                             const ferry_item *items,
+                             size_t count,
+                             const ferry_submit *submit,
+                             ferry_request **out);
+
+// Lists up to 1,000 keys that start with `prefix` (NULL: all) as the request's entries. If more may follow, the
+// request's data is the `token` for the next page; pass NULL for the first.
+ferry_status ferry_kv_list(ferry_kv *kv,
+                           const char *prefix,
+                           const char *token,
+                           const ferry_submit *submit,
+                           ferry_request **out);
+
+// Gives OK if the store answers, the bucket exists and reads are allowed. It makes one attempt, even while the
+// circuit breaker is open.
+ferry_status ferry_kv_ping(ferry_kv *kv, const ferry_submit *submit, ferry_request **out);
+
+// Unfinished requests complete as CANCELLED.
+ferry_status ferry_kv_close(ferry_kv *kv);
+
+void ferry_kv_release(ferry_kv *kv);
+
+// Opens a filesystem. It makes no request.
+ferry_status ferry_fs_open(ferry_runtime *runtime, const char *url, const char *const *options, ferry_fs **out);
+
+// Unfinished requests complete as CANCELLED.
+ferry_status ferry_fs_close(ferry_fs *fs);
+
+void ferry_fs_release(ferry_fs *fs);
 
 #ifdef __cplusplus
 }  // extern "C"

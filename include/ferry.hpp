@@ -6,6 +6,7 @@
 #include "ferry/checkpoint.hpp"
 #include "ferry/cluster.hpp"
 #include "ferry/core.hpp"
+#include "ferry/credentials.hpp"
 #include "ferry/fs.hpp"
 #include "ferry/kv.hpp"
 #include "ferry/mq.hpp"

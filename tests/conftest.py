@@ -1,7 +1,12 @@
 import pytest
 
-from support.abi import Runtime
-from support.certs import Authority
+pytest.register_assert_rewrite("support")
+
+from support import stores  # noqa: E402
+from support.abi import Runtime  # noqa: E402
+from support.certs import Authority  # noqa: E402
+
+pytest_plugins = stores.modules()
 
 
 @pytest.fixture
@@ -13,3 +18,9 @@ def runtime():
 @pytest.fixture(scope="session")
 def authority(tmp_path_factory):
     return Authority(tmp_path_factory.mktemp("certs"))
+
+
+@pytest.fixture(params=stores.kinds())
+def store(request):
+    """Runs the test on every kind of store."""
+    return request.getfixturevalue(f"{request.param}_store")

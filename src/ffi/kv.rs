@@ -1,1 +1,166 @@
-//! The C ABI of kv.
+use std::ffi::c_char;
+use std::sync::Arc;
+
+use super::handle::{self, handle};
+use super::types::{ferry_item, ferry_request, ferry_runtime, ferry_status, ferry_submit};
+use super::{convert, spans, submit};
+use crate::kv::{Item, Kv};
+use crate::runtime::{Error, Launch, Result, Submit};
+use crate::store::MAX_KEY_BYTES;
+
+/// A KV-cache connector: chunks under one URL, such as s3://bucket/prefix, file:///dir or mem://name.
+/// A key is 1 to 1,024 bytes of UTF-8, prefix included, and is stored as given.
+pub struct ferry_kv;
+handle!(ferry_kv => Kv, close);
+
+type Batch = fn(Arc<Kv>, Vec<Item>, Submit) -> Result<Launch>;
+
+#[derive(PartialEq)]
+enum Uses {
+    Keys,
+    KeysAndSpans,
+}
+
+unsafe fn batch(
+    kv: *mut ferry_kv,
+    items: *const ferry_item,
+    count: usize,
+    uses: Uses,
+    run: Batch,
+) -> impl FnOnce(Submit) -> Result<Launch> {
+    // SAFETY: the header's rules.
+    move |settings| unsafe {
+        let item = |item: &ferry_item| {
+            let key = convert::utf8(convert::bytes(item.key.cast(), item.key_len, MAX_KEY_BYTES, "key")?, "key")?;
+            if key.is_empty() {
+                return Err(Error::invalid("key is empty"));
+            }
+            let spans = spans::spans(item.spans, if uses == Uses::Keys { 0 } else { item.span_count })?;
+            Ok(Item { key: key.to_owned(), spans })
+        };
+        let numbered = |(index, each)| item(each).map_err(|error| error.context(format_args!("item {index}")));
+        let items = convert::array(items, count, "items")?.iter().enumerate().map(numbered).collect::<Result<_>>()?;
+        run(handle::get(kv)?, items, settings)
+    }
+}
+
+/// Opens a connector. It makes no request: ferry_kv_ping tests the store.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ferry_kv_open(
+    runtime: *mut ferry_runtime,
+    url: *const c_char,
+    options: *const *const c_char,
+    out: *mut *mut ferry_kv,
+) -> ferry_status {
+    // SAFETY: the header's rules.
+    unsafe {
+        handle::open(out, || {
+            Kv::open(&*handle::get(runtime)?, convert::text(url, "url")?, convert::options("kv", options)?)
+                .map(Arc::new)
+        })
+    }
+}
+
+/// Reads each item's object into its spans. A missing one gives NOT_FOUND, one of another size SIZE_MISMATCH, one that
+/// fails its checksum CORRUPT, and one that is replaced in mid-read CONFLICT.
+/// Flags: FERRY_FLAG_ALLOW_SHORT, FERRY_FLAG_CUDA_STREAM.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ferry_kv_get(
+    kv: *mut ferry_kv,
+    items: *const ferry_item,
+    count: usize,
+    submit: *const ferry_submit,
+    out: *mut *mut ferry_request,
+) -> ferry_status {
+    // SAFETY: the header's rules.
+    unsafe { submit::submit(submit, out, batch(kv, items, count, Uses::KeysAndSpans, Kv::get)) }
+}
+
+/// Stores each item's spans as one object, with a checksum. The spans must not change until completion.
+/// Flags: FERRY_FLAG_CREATE_ONLY, FERRY_FLAG_SINGLE_PUT, FERRY_FLAG_CUDA_STREAM.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ferry_kv_put(
+    kv: *mut ferry_kv,
+    items: *const ferry_item,
+    count: usize,
+    submit: *const ferry_submit,
+    out: *mut *mut ferry_request,
+) -> ferry_status {
+    // SAFETY: the header's rules.
+    unsafe { submit::submit(submit, out, batch(kv, items, count, Uses::KeysAndSpans, Kv::put)) }
+}
+
+/// Gives OK and the size for each key that exists, and NOT_FOUND for the others. Spans are ignored. An answer can be
+/// as old as the options `hit_ttl` and `miss_ttl` allow.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ferry_kv_exists(
+    kv: *mut ferry_kv,
+    items: *const ferry_item,
+    count: usize,
+    submit: *const ferry_submit,
+    out: *mut *mut ferry_request,
+) -> ferry_status {
+    // SAFETY: the header's rules.
+    unsafe { submit::submit(submit, out, batch(kv, items, count, Uses::Keys, Kv::exists)) }
+}
+
+/// Deletes each key. One that was missing gives OK too. Spans are ignored.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ferry_kv_delete(
+    kv: *mut ferry_kv,
+    items: *const ferry_item,
+    count: usize,
+    submit: *const ferry_submit,
+    out: *mut *mut ferry_request,
+) -> ferry_status {
+    // SAFETY: the header's rules.
+    unsafe { submit::submit(submit, out, batch(kv, items, count, Uses::Keys, Kv::delete)) }
+}
+
+/// Lists up to 1,000 keys that start with `prefix` (NULL: all) as the request's entries. If more may follow, the
+/// request's data is the `token` for the next page; pass NULL for the first.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ferry_kv_list(
+    kv: *mut ferry_kv,
+    prefix: *const c_char,
+    token: *const c_char,
+    submit: *const ferry_submit,
+    out: *mut *mut ferry_request,
+) -> ferry_status {
+    // SAFETY: the header's rules.
+    unsafe {
+        submit::submit(submit, out, |settings| {
+            let prefix = convert::optional_text(prefix, "prefix")?.unwrap_or_default();
+            handle::get(kv)?.list(
+                prefix,
+                convert::optional_text(token, "token")?.filter(|token| !token.is_empty()),
+                settings,
+            )
+        })
+    }
+}
+
+/// Gives OK if the store answers, the bucket exists and reads are allowed. It makes one attempt, even while the
+/// circuit breaker is open.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ferry_kv_ping(
+    kv: *mut ferry_kv,
+    submit: *const ferry_submit,
+    out: *mut *mut ferry_request,
+) -> ferry_status {
+    // SAFETY: the header's rules.
+    unsafe { submit::submit(submit, out, |settings| handle::get(kv)?.ping(settings)) }
+}
+
+/// Unfinished requests complete as CANCELLED.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ferry_kv_close(kv: *mut ferry_kv) -> ferry_status {
+    // SAFETY: the header's rules.
+    unsafe { handle::close(kv) }
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ferry_kv_release(kv: *mut ferry_kv) {
+    // SAFETY: the header's rules.
+    unsafe { handle::release(kv) }
+}

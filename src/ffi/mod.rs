@@ -6,12 +6,15 @@ mod convert;
 mod guard;
 mod handle;
 mod host;
+mod spans;
 mod submit;
 mod types;
 
 mod library;
 
 mod runtime;
+
+mod credentials;
 
 mod request;
 

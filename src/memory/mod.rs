@@ -1,1 +1,10 @@
-//! The memory layer.
+//! The caller's memory: spans, the lease that guards them, and copies in and out.
+
+mod buffer;
+mod copy;
+mod io;
+mod spans;
+
+pub use self::buffer::{Borrow, Buffer, Loan};
+pub use self::io::{ByteStream, FRAME, Sink, Source, Writer, pieces};
+pub use self::spans::{Memory, Span, Spans};

@@ -1,1 +1,174 @@
-//! The store layer.
+//! Object stores behind one trait. A store makes one attempt at each call; `transfer` does the rest.
+
+mod cloud;
+pub mod file;
+pub mod http;
+mod listing;
+mod mem;
+mod open;
+pub mod s3;
+mod url;
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+
+pub use self::http::Payload;
+pub use self::open::open;
+pub use self::url::{Location, Scheme};
+use crate::memory::ByteStream;
+use crate::runtime::units::GIB;
+use crate::runtime::{Result, Status};
+
+/// The user metadata entry that holds an object's checksum.
+pub const CHECKSUM_NAME: &str = "ferry-crc";
+
+/// S3's limits, which every store follows, so that what works on one works on all.
+pub const MAX_KEY_BYTES: usize = 1024;
+pub const MAX_PARTS: u64 = 10_000;
+pub const MAX_PART: u64 = 5 * GIB;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Meta {
+    pub size: u64,
+    /// Changes whenever the content does. Empty if the server gives none.
+    pub version: String,
+    /// Milliseconds since 1970, or 0.
+    pub modified_ms: i64,
+    /// The text of `CHECKSUM_NAME`. Listings leave it out.
+    pub checksum: Option<String>,
+}
+
+impl Meta {
+    /// Some servers quote a tag in a header and not in a listing.
+    pub fn is_version(&self, version: &str) -> bool {
+        self.version.trim_matches('"') == version.trim_matches('"')
+    }
+}
+
+pub struct Reply {
+    pub meta: Meta,
+    /// What `body` claims to carry. A server that ignores ranges makes this more than was asked for.
+    pub range: Range<u64>,
+    pub body: ByteStream,
+}
+
+/// A write that does not meet its condition gives `Conflict`.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum Condition {
+    #[default]
+    Always,
+    Absent,
+    Version(String),
+}
+
+impl Condition {
+    /// For stores that check it themselves.
+    fn check(&self, current_version: Option<&str>) -> Result<()> {
+        match self {
+            Self::Absent if current_version.is_some() => Err(Status::Conflict.error("it exists already")),
+            Self::Version(expected) if current_version != Some(expected) => {
+                Err(Status::Conflict.error("it has changed"))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Put {
+    pub checksum: Option<String>,
+    pub condition: Condition,
+    /// Survive a power cut. Remote stores always do.
+    pub durable: bool,
+}
+
+impl Put {
+    /// The original may be deleted next, so the copy is durable.
+    pub fn copy_of(meta: &Meta) -> Self {
+        Self { checksum: meta.checksum.clone(), condition: Condition::Always, durable: true }
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct List {
+    /// Plain text that the names start with. It need not end at a `/`.
+    pub prefix: String,
+    /// Otherwise names are cut after the next `/`, and given once, as folders.
+    pub recursive: bool,
+    /// `Page::next` of the page before.
+    pub token: Option<String>,
+    /// A page may be shorter, and yet not be the last.
+    pub limit: usize,
+}
+
+#[derive(Debug, Default)]
+pub struct Page {
+    /// Whole names. One that ends in `/` has no `Meta` if it is a folder, and has one if it is a marker object.
+    pub entries: Vec<(String, Option<Meta>)>,
+    pub next: Option<String>,
+}
+
+/// Paths are relative to the bucket, and have passed `check_path`.
+#[async_trait]
+pub trait Store: Send + Sync {
+    /// Refuses a name that this store could not keep exactly as given.
+    fn check_path(&self, _path: &str) -> Result<()> {
+        Ok(())
+    }
+
+    /// True if calls cross a network, where a second try can overtake a slow first one.
+    fn is_remote(&self) -> bool {
+        false
+    }
+
+    /// `range` is not empty, and is clipped to the object. A store may refuse another `version` with `Conflict`.
+    async fn get(&self, path: &str, range: Range<u64>, version: Option<&str>) -> Result<Reply>;
+
+    async fn head(&self, path: &str) -> Result<Meta>;
+
+    /// Publishes the whole object or nothing, and returns its version.
+    async fn put(&self, path: &str, payload: Payload, put: &Put) -> Result<String>;
+
+    async fn begin_upload(&self, path: &str, put: &Put) -> Result<Arc<dyn Upload>>;
+
+    /// Copies the version of `from` that `meta` describes, with its checksum, without moving it through the caller.
+    async fn copy(&self, from: &str, meta: &Meta, to: &str) -> Result<()>;
+
+    /// Larger objects are copied in parts, with `Upload::copy_part`.
+    fn copy_limit(&self) -> u64 {
+        u64::MAX
+    }
+
+    /// Succeeds if the object was missing, too.
+    async fn delete(&self, path: &str) -> Result<()>;
+
+    async fn list(&self, list: &List) -> Result<Page>;
+}
+
+/// An object that is written in parts, in any order and more than once, and appears on `complete`.
+#[async_trait]
+pub trait Upload: Send + Sync {
+    /// `index` counts from 0, and `offset` is where the part starts in the object. Returns a tag for `complete`.
+    async fn put_part(&self, index: usize, offset: u64, payload: Payload) -> Result<String>;
+
+    /// Like `put_part`, from a range of another object. Only a store with a `copy_limit` needs it.
+    async fn copy_part(&self, _index: usize, _from: &str, _meta: &Meta, _range: Range<u64>) -> Result<String> {
+        Err(Status::Unsupported.error("this store cannot copy part of an object"))
+    }
+
+    /// Takes the tag of every part, in order, and returns the object's version.
+    async fn complete(&self, tags: &[String]) -> Result<String>;
+
+    async fn abort(&self) -> Result<()>;
+}
+
+/// The part of `range` that an object of `size` bytes has.
+pub fn clip(range: &Range<u64>, size: u64) -> Range<u64> {
+    range.start.min(size)..range.end.min(size)
+}
+
+fn unix_ms(time: std::time::SystemTime) -> i64 {
+    time.duration_since(std::time::UNIX_EPOCH).map_or(0, |since| since.as_millis() as i64)
+}

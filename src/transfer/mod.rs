@@ -1,1 +1,156 @@
-//! The transfer layer.
+//! The one engine for object transfers: parts, priorities, retries and hedging, over any store.
+
+mod checksum;
+mod copy;
+mod hedge;
+mod read;
+mod retry;
+mod throttle;
+mod upload;
+mod write;
+
+use std::sync::Arc;
+
+pub use self::checksum::Crc;
+use self::hedge::Hedger;
+pub use self::read::{Fetched, Read};
+use self::retry::Policy;
+use self::throttle::Connections;
+pub use self::upload::Upload;
+pub use self::write::Write;
+use crate::runtime::units::MIB;
+use crate::runtime::{Error, Options, Result, Scope};
+use crate::store::{self, List, Location, MAX_KEY_BYTES, MAX_PART, Meta, Page, Store};
+
+/// S3 refuses smaller parts, except for the last.
+const MIN_PART: u64 = 5 * MIB;
+
+pub struct Engine {
+    store: Arc<dyn Store>,
+    /// The URL that was opened, ending in `/`.
+    url: String,
+    prefix: String,
+    part_size: u64,
+    connections: Connections,
+    policy: Policy,
+    hedger: Hedger,
+}
+
+impl Engine {
+    /// Takes the options of the engine and of the store.
+    pub fn open(scope: &Arc<Scope>, location: &Location, options: &mut Options) -> Result<Arc<Self>> {
+        let (store, prefix) = store::open(scope, location, options)?;
+        let metrics = &scope.runtime().metrics;
+        Ok(Arc::new(Self {
+            url: format!("{location}/"),
+            prefix,
+            part_size: options.size("part_size", 8 * MIB, MIN_PART..=MAX_PART)?,
+            connections: Connections::new(options.count("max_connections", 64, 1..=10_000)?, metrics),
+            policy: Policy::new(options, metrics)?,
+            hedger: Hedger::new(options.flag("hedge", true)? && store.is_remote(), metrics),
+            store,
+        }))
+    }
+
+    /// How many items or parts are worth starting at once.
+    pub fn window(&self) -> usize {
+        self.connections.limit()
+    }
+
+    /// `key` is relative to the URL that was opened.
+    pub fn object(self: &Arc<Self>, key: &str, priority: u32) -> Result<Object> {
+        let object = Object { engine: self.clone(), path: [&self.prefix, key].concat().into(), priority };
+        let checked = match object.path.len() {
+            _ if key.is_empty() => Err(Error::invalid("the name is empty")),
+            len if len > MAX_KEY_BYTES => {
+                Err(Error::invalid(format!("the name has {len} bytes, above the limit of {MAX_KEY_BYTES}")))
+            }
+            _ => self.store.check_path(&object.path),
+        };
+        checked.map_err(|error| error.context(object.url()))?;
+        Ok(object)
+    }
+
+    /// One page. The prefix and the names are relative to the URL that was opened.
+    pub async fn list(&self, list: &List, priority: u32) -> Result<Page> {
+        let whole = List { prefix: [&*self.prefix, &list.prefix].concat(), ..list.clone() };
+        let page = self.retrying(priority, || self.store.list(&whole)).await;
+        let mut page = page.map_err(|error| error.context(format_args!("list {}{}", self.url, list.prefix)))?;
+        // The marker object of the opened folder itself has no name inside it.
+        page.entries.retain(|(name, _)| name.len() > self.prefix.len());
+        page.entries.iter_mut().for_each(|(name, _)| name.replace_range(..self.prefix.len(), ""));
+        Ok(page)
+    }
+
+    /// Makes attempts until one succeeds or no more can help, each holding a connection.
+    async fn retrying<T, F: Future<Output = Result<T>>>(
+        &self,
+        priority: u32,
+        mut attempt: impl FnMut() -> F,
+    ) -> Result<T> {
+        let mut attempts = self.policy.begin();
+        loop {
+            let connection = self.connections.acquire(priority).await;
+            let result = attempt().await;
+            drop(connection);
+            match self.connections.observe(result) {
+                Ok(value) => return Ok(value),
+                Err(error) => attempts.after(error).await?,
+            }
+        }
+    }
+}
+
+/// A name in a store, and the priority of the work on it. Its errors name the operation and the URL.
+#[derive(Clone)]
+pub struct Object {
+    engine: Arc<Engine>,
+    path: Arc<str>,
+    priority: u32,
+}
+
+impl Object {
+    pub fn url(&self) -> String {
+        [&self.engine.url, &self.path[self.engine.prefix.len()..]].concat()
+    }
+
+    pub async fn stat(&self) -> Result<Meta> {
+        self.named("stat", self.retrying(|| self.store().head(&self.path)).await)
+    }
+
+    /// Succeeds if the object was missing, too.
+    pub async fn delete(&self) -> Result<()> {
+        self.named("delete", self.retrying(|| self.store().delete(&self.path)).await)
+    }
+
+    /// One read of one byte, with no retry and no wait for a connection: a test of the store, not of the object.
+    pub async fn probe(&self) -> Result<()> {
+        self.named("probe", self.store().get(&self.path, 0..1, None).await.map(drop))
+    }
+
+    fn store(&self) -> &dyn Store {
+        &*self.engine.store
+    }
+
+    async fn retrying<T, F: Future<Output = Result<T>>>(&self, attempt: impl FnMut() -> F) -> Result<T> {
+        self.engine.retrying(self.priority, attempt).await
+    }
+
+    fn named<T>(&self, operation: &str, result: Result<T>) -> Result<T> {
+        result.map_err(|error| error.context(format_args!("{operation} {}", self.url())))
+    }
+}
+
+/// Lets other tasks run after each megabyte, so that a fast transfer does not delay an urgent one.
+#[derive(Default)]
+struct Turn(u64);
+
+impl Turn {
+    async fn spend(&mut self, bytes: usize) {
+        self.0 += bytes as u64;
+        if self.0 >= MIB {
+            self.0 = 0;
+            tokio::task::yield_now().await;
+        }
+    }
+}

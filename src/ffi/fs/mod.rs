@@ -1,1 +1,41 @@
-//! The C ABI of fs.
+use std::ffi::c_char;
+use std::sync::Arc;
+
+use super::convert;
+use super::handle::{self, handle};
+use super::types::{ferry_runtime, ferry_status};
+use crate::fs::Fs;
+
+/// The files under one URL. Paths are relative to it.
+pub struct ferry_fs;
+handle!(ferry_fs => Fs, close);
+
+/// Opens a filesystem. It makes no request.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ferry_fs_open(
+    runtime: *mut ferry_runtime,
+    url: *const c_char,
+    options: *const *const c_char,
+    out: *mut *mut ferry_fs,
+) -> ferry_status {
+    // SAFETY: the header's rules.
+    unsafe {
+        handle::open(out, || {
+            Fs::open(&*handle::get(runtime)?, convert::text(url, "url")?, convert::options("fs", options)?)
+                .map(Arc::new)
+        })
+    }
+}
+
+/// Unfinished requests complete as CANCELLED.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ferry_fs_close(fs: *mut ferry_fs) -> ferry_status {
+    // SAFETY: the header's rules.
+    unsafe { handle::close(fs) }
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ferry_fs_release(fs: *mut ferry_fs) {
+    // SAFETY: the header's rules.
+    unsafe { handle::release(fs) }
+}

@@ -1,0 +1,1 @@
+//! Credentials from the host.

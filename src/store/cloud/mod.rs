@@ -1,0 +1,1 @@
+//! GCS and Azure.

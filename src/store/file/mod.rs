@@ -1,0 +1,194 @@
+//! `file:///dir`: each object is a plain file under the root, published by an atomic rename.
+
+mod io;
+mod list;
+mod staged;
+
+use std::fs::{self, File, Metadata};
+use std::io::ErrorKind;
+use std::ops::Range;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use futures_util::TryStreamExt;
+use rustix::fs::XattrFlags;
+use rustix::io::Errno;
+
+pub use self::io::LocalFile;
+pub use self::staged::{STAGING_PREFIX, Staged};
+use super::{CHECKSUM_NAME, Condition, List, Meta, Page, Payload, Put, Reply, Store, Upload, clip, unix_ms};
+use crate::memory::{Sink, Source};
+use crate::runtime::threads::blocking;
+use crate::runtime::{Error, Result, Status};
+
+const MAX_NAME_BYTES: usize = 255;
+
+pub struct FileStore {
+    root: PathBuf,
+}
+
+impl FileStore {
+    /// The first write makes the root, if it is missing.
+    pub fn new(root: PathBuf) -> Result<Self> {
+        if root.metadata().is_ok_and(|metadata| !metadata.is_dir()) {
+            return Err(Error::invalid(format!("{} is not a folder", root.display())));
+        }
+        Ok(Self { root })
+    }
+
+    async fn stage(&self, path: &str, put: &Put) -> Result<FileUpload> {
+        let (target, put) = (self.root.join(path), put.clone());
+        blocking(move || Ok(FileUpload { staged: Arc::new(Staged::new(target)?), put })).await
+    }
+}
+
+/// Refuses a relative path that could leave its folder, or that a file system would take for another path.
+pub fn check_relative(path: &str) -> Result<()> {
+    for name in path.split('/') {
+        let fault = match name {
+            "" => "an empty part",
+            "." | ".." => "a part that is '.' or '..'",
+            _ if name.contains('\0') => "a NUL byte",
+            _ if name.len() > MAX_NAME_BYTES => "a part of more than 255 bytes",
+            _ if name.starts_with(STAGING_PREFIX) => "a part that is reserved for unfinished files",
+            _ => continue,
+        };
+        return Err(Error::invalid(format!("the name has {fault}, so it cannot be a file's")));
+    }
+    Ok(())
+}
+
+#[async_trait]
+impl Store for FileStore {
+    fn check_path(&self, path: &str) -> Result<()> {
+        check_relative(path)
+    }
+
+    async fn get(&self, path: &str, range: Range<u64>, _version: Option<&str>) -> Result<Reply> {
+        let path = self.root.join(path);
+        let (file, meta) = blocking(move || open(&path)).await?;
+        let range = clip(&range, meta.size);
+        Ok(Reply { body: LocalFile::new(file, meta.size).read(range.clone()), meta, range })
+    }
+
+    async fn head(&self, path: &str) -> Result<Meta> {
+        let path = self.root.join(path);
+        blocking(move || Ok(open(&path)?.1)).await
+    }
+
+    async fn put(&self, path: &str, payload: Payload, put: &Put) -> Result<String> {
+        let upload = self.stage(path, put).await?;
+        upload.put_part(0, 0, payload).await?;
+        upload.complete(&[]).await
+    }
+
+    async fn begin_upload(&self, path: &str, put: &Put) -> Result<Arc<dyn Upload>> {
+        Ok(Arc::new(self.stage(path, put).await?))
+    }
+
+    async fn copy(&self, from: &str, meta: &Meta, to: &str) -> Result<()> {
+        let original = self.get(from, 0..u64::MAX, None).await?;
+        Condition::Version(meta.version.clone()).check(Some(&original.meta.version))?;
+        self.put(to, Payload { len: meta.size, frames: original.body }, &Put::copy_of(meta)).await.map(drop)
+    }
+
+    async fn delete(&self, path: &str) -> Result<()> {
+        let (root, path) = (self.root.clone(), self.root.join(path));
+        blocking(move || match fs::remove_file(&path) {
+            Err(error) if !is_missing(&error) => Err(error.into()),
+            _ => {
+                // An object store has no empty folders.
+                path.ancestors().skip(1).find(|folder| *folder == root || fs::remove_dir(folder).is_err());
+                Ok(())
+            }
+        })
+        .await
+    }
+
+    async fn list(&self, list: &List) -> Result<Page> {
+        let (root, list) = (self.root.clone(), list.clone());
+        blocking(move || list::page(&root, &list)).await
+    }
+}
+
+struct FileUpload {
+    staged: Arc<Staged>,
+    put: Put,
+}
+
+#[async_trait]
+impl Upload for FileUpload {
+    async fn put_part(&self, _index: usize, offset: u64, mut payload: Payload) -> Result<String> {
+        let mut writer = self.staged.file().writer(offset..offset + payload.len);
+        while let Some(frame) = payload.frames.try_next().await? {
+            writer.write(frame).await?;
+        }
+        writer.finish().await.map(|()| String::new())
+    }
+
+    async fn complete(&self, _tags: &[String]) -> Result<String> {
+        let (staged, put) = (self.staged.clone(), self.put.clone());
+        blocking(move || {
+            let file = staged.file().handle();
+            if let Some(checksum) = &put.checksum {
+                match rustix::fs::fsetxattr(file, checksum_attribute(), checksum.as_bytes(), XattrFlags::empty()) {
+                    Ok(()) | Err(Errno::NOTSUP) => {}
+                    Err(error) => return Err(std::io::Error::from(error).into()),
+                }
+            }
+            let check = |target: &Path| match target.metadata() {
+                Err(error) if !is_missing(&error) => Err(error.into()),
+                current => put.condition.check(current.ok().as_ref().map(describe).as_ref().map(|meta| &*meta.version)),
+            };
+            staged.publish(put.durable, (put.condition != Condition::Always).then_some(&check))?;
+            Ok(describe(&file.metadata()?).version)
+        })
+        .await
+    }
+
+    /// The staged file goes when the upload is dropped.
+    async fn abort(&self) -> Result<()> {
+        Ok(())
+    }
+}
+
+fn checksum_attribute() -> String {
+    format!("user.{CHECKSUM_NAME}")
+}
+
+/// A folder is no object, and nor is anything below a file.
+fn is_missing(error: &std::io::Error) -> bool {
+    matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory | ErrorKind::IsADirectory)
+}
+
+fn open(path: &Path) -> Result<(File, Meta)> {
+    let missing = || Status::NotFound.error("no such file");
+    // Without O_NONBLOCK, opening a named pipe would wait for a writer.
+    let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path);
+    let file = file.map_err(|error| if is_missing(&error) { missing() } else { error.into() })?;
+    let metadata = Some(file.metadata()?).filter(Metadata::is_file).ok_or_else(missing)?;
+    let mut text = [0; 256];
+    let checksum = match rustix::fs::fgetxattr(&file, checksum_attribute(), &mut text) {
+        Ok(len) => Some(String::from_utf8_lossy(&text[..len]).into_owned()),
+        Err(Errno::NODATA | Errno::NOTSUP) => None,
+        Err(error) => return Err(std::io::Error::from(error).into()),
+    };
+    Ok((file, Meta { checksum, ..describe(&metadata) }))
+}
+
+fn describe(metadata: &Metadata) -> Meta {
+    Meta {
+        size: metadata.len(),
+        version: format!(
+            "{:x}-{:x}.{:x}-{:x}",
+            metadata.ino(),
+            metadata.mtime(),
+            metadata.mtime_nsec(),
+            metadata.len()
+        ),
+        modified_ms: metadata.modified().map_or(0, unix_ms),
+        checksum: None,
+    }
+}

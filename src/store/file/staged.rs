@@ -1,0 +1,90 @@
+//! A file that appears under its name only when it is whole.
+
+use std::fs::{self, File};
+use std::io::{self, ErrorKind};
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+use super::LocalFile;
+use crate::runtime::{Error, Result, Status};
+
+/// Unfinished files start with this, and are never listed. Only a process that is killed leaves one behind.
+pub const STAGING_PREFIX: &str = ".ferry-tmp-";
+
+/// Decides, from the target as it is now, whether it may be replaced.
+pub type Precondition<'a> = &'a dyn Fn(&Path) -> Result<()>;
+
+/// Its methods block. Dropping it removes the file, unless it was published.
+pub struct Staged {
+    file: LocalFile,
+    temporary: PathBuf,
+    target: PathBuf,
+}
+
+impl Staged {
+    /// Makes the target's folders if they are missing.
+    pub fn new(target: PathBuf) -> Result<Self> {
+        let temporary =
+            target.with_file_name(format!("{STAGING_PREFIX}{:016x}{:x}", fastrand::u64(..), std::process::id()));
+        let mut created = File::create_new(&temporary);
+        // More than once, because a delete elsewhere may prune a folder just after it is made.
+        for _ in 0..16 {
+            if created.as_ref().is_err_and(|error| error.kind() == ErrorKind::NotFound) {
+                created = fs::create_dir_all(folder_of(&target)).and_then(|()| File::create_new(&temporary));
+            }
+        }
+        Ok(Self { file: LocalFile::new(created.map_err(write_error)?, 0), temporary, target })
+    }
+
+    pub fn file(&self) -> &LocalFile {
+        &self.file
+    }
+
+    /// Conditional writers take turns under a lock on the folder, so of two that race, one sees the other.
+    pub fn publish(&self, durable: bool, precondition: Option<Precondition<'_>>) -> Result<()> {
+        // The kernel's own stamp moves only each tick, and inodes are reused: two versions could look alike.
+        self.file.handle().set_modified(SystemTime::now())?;
+        if durable {
+            self.file.handle().sync_all()?;
+        }
+        let folder = (durable || precondition.is_some()).then(|| File::open(folder_of(&self.target))).transpose()?;
+        let mut locked = None;
+        if let (Some(folder), Some(precondition)) = (&folder, precondition) {
+            folder.lock()?;
+            locked = Some(Unlock(folder));
+            precondition(&self.target)?;
+        }
+        fs::rename(&self.temporary, &self.target).map_err(write_error)?;
+        drop(locked);
+        Ok(folder.filter(|_| durable).map_or(Ok(()), |folder| folder.sync_all())?)
+    }
+}
+
+/// Closing would not unlock while a forked child has a copy of the descriptor.
+struct Unlock<'a>(&'a File);
+
+impl Drop for Unlock<'_> {
+    fn drop(&mut self) {
+        let _ = self.0.unlock();
+    }
+}
+
+impl Drop for Staged {
+    fn drop(&mut self) {
+        let _ = fs::remove_file(&self.temporary);
+    }
+}
+
+fn folder_of(path: &Path) -> &Path {
+    path.parent().unwrap_or(path)
+}
+
+fn write_error(error: io::Error) -> Error {
+    match error.kind() {
+        ErrorKind::NotADirectory | ErrorKind::IsADirectory | ErrorKind::AlreadyExists => {
+            Status::Conflict.error(format!("one name cannot be both a file and a folder: {error}"))
+        }
+        ErrorKind::NotFound => Status::Io.error(format!("its folder was removed: {error}")),
+        _ => error.into(),
+    }
+}

@@ -1,0 +1,71 @@
+//! A plain or TLS stream that reports its activity, so that a slow peer can be told from a stalled one.
+
+use std::io::{self, IoSlice};
+use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::task::{Context, Poll};
+
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+
+pub trait Stream: AsyncRead + AsyncWrite + Send {}
+impl<T: AsyncRead + AsyncWrite + Send> Stream for T {}
+
+#[derive(Default)]
+pub struct Activity {
+    /// Goes up with each read or write that completes.
+    pub events: AtomicU64,
+    /// The last write could not go ahead, so hyper still holds bytes of a request.
+    pub write_blocked: AtomicBool,
+}
+
+pub struct Socket {
+    stream: Pin<Box<dyn Stream>>,
+    pub activity: Arc<Activity>,
+}
+
+impl Socket {
+    pub fn new(stream: impl Stream + 'static) -> Self {
+        Self { stream: Box::pin(stream), activity: Arc::default() }
+    }
+}
+
+impl AsyncRead for Socket {
+    fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+        let poll = self.stream.as_mut().poll_read(cx, buf);
+        self.activity.events.fetch_add(poll.is_ready().into(), Relaxed);
+        poll
+    }
+}
+
+impl AsyncWrite for Socket {
+    fn poll_write(self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &[u8]) -> Poll<io::Result<usize>> {
+        self.poll_write_vectored(cx, &[IoSlice::new(buf)])
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        bufs: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        let poll = self.stream.as_mut().poll_write_vectored(cx, bufs);
+        self.activity.events.fetch_add(poll.is_ready().into(), Relaxed);
+        self.activity.write_blocked.store(poll.is_pending(), Relaxed);
+        poll
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        true
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.stream.as_mut().poll_flush(cx)
+    }
+
+    /// HTTP frames its own messages, so closing the descriptor is enough. Writing nothing here also means that
+    /// checking an idle connection can never raise SIGPIPE, whichever thread does it.
+    fn poll_shutdown(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+}

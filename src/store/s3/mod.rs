@@ -1,0 +1,226 @@
+//! S3 and its compatibles. rusoto builds the requests and parses the replies, and only this folder names it:
+//! addressing, signing, credentials and the network are ours, so none of its old HTTP or TLS code is linked.
+
+mod credentials;
+mod dispatch;
+mod endpoint;
+mod failure;
+mod service;
+mod sign;
+mod upload;
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use futures_util::{StreamExt, TryStreamExt, stream};
+use percent_encoding::percent_decode_str;
+use reqsign_core::time::Timestamp;
+use rusoto_core::ByteStream;
+use rusoto_s3::{
+    CopyObjectRequest, DeleteObjectRequest, GetObjectRequest, HeadObjectRequest, ListObjectsV2Request,
+    PutObjectRequest, S3 as _,
+};
+
+use self::dispatch::Call;
+use self::service::Service;
+use super::{CHECKSUM_NAME, List, Location, Meta, Page, Payload, Put, Reply, Store, Upload, unix_ms};
+use crate::runtime::units::GIB;
+use crate::runtime::{Env, Error, Options, Result, Scope, Status};
+
+const MAX_PAGE: usize = 1000;
+
+type Metadata = Option<std::collections::HashMap<String, String>>;
+
+pub struct S3(Arc<Service>);
+
+impl S3 {
+    pub fn new(_scope: &Arc<Scope>, location: &Location, options: &mut Options, env: &Env) -> Result<Self> {
+        Service::new(location, options, env).map(Self)
+    }
+
+    async fn get_object(&self, path: &str, range: Option<&Range<u64>>, version: Option<&str>) -> Result<Reply> {
+        let request = GetObjectRequest {
+            key: path.to_owned(),
+            range: range.map(|range| format!("bytes={}-{}", range.start, range.end - 1)),
+            if_match: version.and_then(strong_tag),
+            ..Default::default()
+        };
+        let reply = Call::new(&self.0).run(async |s3| s3.get_object(request).await).await?;
+        let (range, size) = extent(reply.content_range.as_deref(), reply.content_length)?;
+        let body = reply.body.map_or_else(|| stream::empty().boxed(), |body| body.err_into().boxed());
+        Ok(Reply { meta: describe(size, reply.e_tag, reply.last_modified, reply.metadata), range, body })
+    }
+}
+
+#[async_trait]
+impl Store for S3 {
+    fn is_remote(&self) -> bool {
+        true
+    }
+
+    async fn get(&self, path: &str, range: Range<u64>, version: Option<&str>) -> Result<Reply> {
+        match self.get_object(path, Some(&range), version).await {
+            // No range of an empty object can be had.
+            Err(error) if error.status == Status::SizeMismatch && range.start == 0 => {
+                self.get_object(path, None, version).await
+            }
+            Err(error) if error.status == Status::SizeMismatch => {
+                let meta = self.head(path).await?;
+                Ok(Reply { range: meta.size..meta.size, meta, body: stream::empty().boxed() })
+            }
+            result => result,
+        }
+    }
+
+    async fn head(&self, path: &str) -> Result<Meta> {
+        let request = HeadObjectRequest { key: path.to_owned(), ..Default::default() };
+        let reply = Call::new(&self.0).run(async |s3| s3.head_object(request).await).await?;
+        Ok(describe(extent(None, reply.content_length)?.1, reply.e_tag, reply.last_modified, reply.metadata))
+    }
+
+    async fn put(&self, path: &str, payload: Payload, put: &Put) -> Result<String> {
+        let request = PutObjectRequest {
+            key: path.to_owned(),
+            body: Some(body(payload)),
+            metadata: metadata(put),
+            ..Default::default()
+        };
+        let reply =
+            Call::new(&self.0).on_condition(&put.condition).run(async |s3| s3.put_object(request).await).await?;
+        Ok(reply.e_tag.unwrap_or_default())
+    }
+
+    async fn begin_upload(&self, path: &str, put: &Put) -> Result<Arc<dyn Upload>> {
+        Ok(Arc::new(upload::Multipart::begin(&self.0, path, put).await?))
+    }
+
+    async fn copy(&self, from: &str, meta: &Meta, to: &str) -> Result<()> {
+        let request = CopyObjectRequest {
+            key: to.to_owned(),
+            copy_source: self.0.copy_source(from),
+            copy_source_if_match: strong_tag(&meta.version),
+            ..Default::default()
+        };
+        let call = Call::new(&self.0).expecting("CopyObjectResult").patiently();
+        call.run(async |s3| s3.copy_object(request).await).await.map(drop)
+    }
+
+    /// S3 allows 5 GB, but parts are copied in parallel and retried alone.
+    fn copy_limit(&self) -> u64 {
+        GIB
+    }
+
+    async fn delete(&self, path: &str) -> Result<()> {
+        let request = DeleteObjectRequest { key: path.to_owned(), ..Default::default() };
+        match Call::new(&self.0).run(async |s3| s3.delete_object(request).await).await {
+            Err(error) if error.status != Status::NotFound => Err(error),
+            _ => Ok(()),
+        }
+    }
+
+    async fn list(&self, list: &List) -> Result<Page> {
+        let request = ListObjectsV2Request {
+            prefix: Some(list.prefix.clone()),
+            delimiter: (!list.recursive).then(|| "/".to_owned()),
+            continuation_token: list.token.clone(),
+            max_keys: Some(list.limit.clamp(1, MAX_PAGE) as i64),
+            // XML cannot carry every character that a key can.
+            encoding_type: Some("url".to_owned()),
+            ..Default::default()
+        };
+        let reply =
+            Call::new(&self.0).expecting("ListBucketResult").run(async |s3| s3.list_objects_v2(request).await).await?;
+        let encoded = reply.encoding_type.as_deref() == Some("url");
+        let name = |name: Option<String>| {
+            let name = name.and_then(|name| if encoded { decode(&name) } else { Some(name) });
+            name.filter(|name| name.starts_with(&list.prefix)).ok_or_else(|| malformed("a name that was not asked for"))
+        };
+        let mut entries = Vec::new();
+        for object in reply.contents.unwrap_or_default() {
+            let size =
+                object.size.and_then(|size| size.try_into().ok()).ok_or_else(|| malformed("an object with no size"))?;
+            let modified = object.last_modified.and_then(|time| time.parse::<Timestamp>().ok());
+            let modified_ms = modified.map_or(0, |time| unix_ms(time.as_system_time()));
+            let meta = Meta { size, version: object.e_tag.unwrap_or_default(), modified_ms, checksum: None };
+            entries.push((name(object.key)?, Some(meta)));
+        }
+        for folder in reply.common_prefixes.unwrap_or_default() {
+            entries.push((name(folder.prefix)?, None));
+        }
+        entries.sort_by(|a, b| a.0.cmp(&b.0));
+        let next =
+            reply.next_continuation_token.filter(|token| !token.is_empty() && Some(token) != list.token.as_ref());
+        if reply.is_truncated == Some(true) && next.is_none() {
+            return Err(malformed("no new token, although the listing goes on"));
+        }
+        Ok(Page { entries, next: next.filter(|_| reply.is_truncated != Some(false)) })
+    }
+}
+
+fn malformed(what: &str) -> Error {
+    Error::transient(format!("the server's reply has {what}"))
+}
+
+/// If-Match never matches a weak tag. The engine compares each reply's tag in any case.
+fn strong_tag(version: &str) -> Option<String> {
+    (!version.is_empty() && !version.starts_with("W/")).then(|| version.to_owned())
+}
+
+fn decode(name: &str) -> Option<String> {
+    percent_decode_str(&name.replace('+', " ")).decode_utf8().ok().map(Into::into)
+}
+
+/// The bytes that a reply carries, and the size of the whole object.
+fn extent(content_range: Option<&str>, content_length: Option<i64>) -> Result<(Range<u64>, u64)> {
+    let length = content_length.and_then(|length| u64::try_from(length).ok());
+    let Some(text) = content_range else {
+        return length.map(|size| (0..size, size)).ok_or_else(|| malformed("no Content-Length"));
+    };
+    let parse = || {
+        let (range, size) = text.strip_prefix("bytes ")?.split_once('/')?;
+        let (first, last) = range.split_once('-')?;
+        let (first, last, size): (u64, u64, u64) = (first.parse().ok()?, last.parse().ok()?, size.parse().ok()?);
+        let is_sound = first <= last && last < size && length.is_none_or(|length| length == last - first + 1);
+        is_sound.then(|| (first..last + 1, size))
+    };
+    parse()
+        .ok_or_else(|| malformed(&format!("a Content-Range ({text:.80}) that is malformed or at odds with its length")))
+}
+
+fn describe(size: u64, e_tag: Option<String>, last_modified: Option<String>, metadata: Metadata) -> Meta {
+    Meta {
+        size,
+        version: e_tag.unwrap_or_default(),
+        modified_ms: last_modified.and_then(|time| httpdate::parse_http_date(&time).ok()).map_or(0, unix_ms),
+        checksum: metadata.and_then(|mut metadata| metadata.remove(CHECKSUM_NAME)),
+    }
+}
+
+fn metadata(put: &Put) -> Metadata {
+    put.checksum.clone().map(|checksum| [(CHECKSUM_NAME.to_owned(), checksum)].into())
+}
+
+fn body(payload: Payload) -> ByteStream {
+    ByteStream::new_with_size(payload.frames.map_err(std::io::Error::other), payload.len as usize)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::extent;
+
+    #[test]
+    fn a_content_range_is_sound_or_refused() {
+        assert_eq!(extent(Some("bytes 2-5/10"), Some(4)).unwrap(), (2..6, 10));
+        let mut random = fastrand::Rng::with_seed(11);
+        let numbers = ["0", "1", "5", "9", "10", "-1", "*", "", "18446744073709551615", "99999999999999999999"];
+        for _ in 0..5000 {
+            let [first, last, size] = [(); 3].map(|()| random.choice(numbers).unwrap());
+            let length = random.bool().then(|| random.i64(-1..11));
+            if let Ok((range, size)) = extent(Some(&format!("bytes {first}-{last}/{size}")), length) {
+                assert!(!range.is_empty() && range.end <= size);
+                assert!(length.is_none_or(|length| length < 0 || length as u64 == range.end - range.start));
+            }
+        }
+    }
+}

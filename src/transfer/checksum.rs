@@ -1,0 +1,86 @@
+//! CRC-32C, and its stored form `1:crc32c:<8 hex digits>`, where 1 is the version of the format.
+
+use crc_fast::CrcAlgorithm::Crc32Iscsi;
+use futures_util::TryStreamExt;
+
+use super::Turn;
+use crate::memory::Source;
+use crate::runtime::{Result, Status};
+
+const STORED_PREFIX: &str = "1:crc32c:";
+
+/// The checksum of a run of bytes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Crc {
+    pub value: u32,
+    len: u64,
+}
+
+impl Crc {
+    pub async fn of(source: &dyn Source) -> Result<Self> {
+        let (mut crc, mut frames, mut turn) = (Self::default(), source.read(0..source.size()), Turn::default());
+        while let Some(frame) = frames.try_next().await? {
+            crc.update(&frame);
+            turn.spend(frame.len()).await;
+        }
+        Ok(crc)
+    }
+
+    pub fn update(&mut self, bytes: &[u8]) {
+        let mut digest = crc_fast::Digest::new_with_init_state(Crc32Iscsi, (!self.value).into());
+        digest.update(bytes);
+        *self = Self { value: digest.finalize() as u32, len: self.len + bytes.len() as u64 };
+    }
+
+    /// The checksum of these bytes followed by those of `next`.
+    pub fn then(self, next: Self) -> Self {
+        if self.len == 0 || next.len == 0 {
+            return if self.len == 0 { next } else { self };
+        }
+        let value = crc_fast::checksum_combine(Crc32Iscsi, self.value.into(), next.value.into(), next.len) as u32;
+        Self { value, len: self.len + next.len }
+    }
+
+    pub fn stored(self) -> String {
+        format!("{STORED_PREFIX}{:08x}", self.value)
+    }
+
+    /// `None` for a later version or another algorithm, which this one cannot check.
+    pub fn parse_stored(text: &str) -> Result<Option<u32>> {
+        let Some(digits) = text.strip_prefix(STORED_PREFIX) else { return Ok(None) };
+        let is_sound = digits.len() == 8 && digits.bytes().all(|digit| digit.is_ascii_hexdigit());
+        let value = u32::from_str_radix(digits, 16).ok().filter(|_| is_sound);
+        value.map(Some).ok_or_else(|| Status::Corrupt.error(format!("its stored checksum '{text:.40}' is malformed")))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Crc;
+
+    fn of(bytes: &[u8]) -> Crc {
+        let mut crc = Crc::default();
+        crc.update(bytes);
+        crc
+    }
+
+    #[test]
+    fn it_is_crc32c() {
+        assert_eq!(of(b"123456789").stored(), "1:crc32c:e3069283");
+        assert_eq!(Crc::parse_stored("1:crc32c:E3069283").unwrap(), Some(0xe306_9283));
+        assert_eq!(Crc::parse_stored("2:other:1").unwrap(), None);
+        assert!(Crc::parse_stored("1:crc32c:+3069283").is_err());
+    }
+
+    #[test]
+    fn pieces_add_up_to_the_whole() {
+        let mut random = fastrand::Rng::with_seed(9);
+        let data: Vec<u8> = (0..5000).map(|_| random.u8(..)).collect();
+        for cut in (0..100).map(|_| random.usize(..data.len())).chain([0, data.len()]) {
+            let (mut running, after) = (of(&data[..cut]), &data[cut..]);
+            assert_eq!(running.then(of(after)), of(&data));
+            running.update(after);
+            assert_eq!(running, of(&data));
+        }
+    }
+}

@@ -1,0 +1,57 @@
+//! When to try again, and after how long.
+
+use std::time::Duration;
+
+use crate::runtime::metrics::{Counter, Metrics};
+use crate::runtime::{Error, Options, Result, Retry};
+
+/// The longest pause, as a multiple of the first.
+const MAX_GROWTH: u32 = 64;
+
+pub struct Policy {
+    max_attempts: usize,
+    first_delay: Duration,
+    retries: Counter,
+}
+
+impl Policy {
+    pub fn new(options: &mut Options, metrics: &Metrics) -> Result<Self> {
+        Ok(Self {
+            max_attempts: options.count("max_attempts", 6, 1..=100)?,
+            first_delay: options.duration("retry_delay", Duration::from_millis(50))?,
+            retries: metrics.counter("ferry_store_retries_total", "Store calls that were made again.", &[]),
+        })
+    }
+
+    pub fn begin(&self) -> Attempts<'_> {
+        Attempts { policy: self, failed: 0, free_retry: true }
+    }
+}
+
+pub struct Attempts<'a> {
+    policy: &'a Policy,
+    failed: usize,
+    /// Finding an idle connection closed is not the store's failure, so it is forgiven once.
+    free_retry: bool,
+}
+
+impl Attempts<'_> {
+    /// Waits until the next attempt is due, or gives the error back if there is to be none.
+    pub async fn after(&mut self, mut error: Error) -> Result<()> {
+        if error.retry == Retry::Now && std::mem::take(&mut self.free_retry) {
+            self.policy.retries.inc();
+            return Ok(());
+        }
+        self.failed += 1;
+        if error.retry == Retry::Never || self.failed >= self.policy.max_attempts {
+            error.message = format!("{} [attempts: {}]", error.message, self.failed);
+            return Err(error);
+        }
+        self.policy.retries.inc();
+        let ceiling = self.policy.first_delay * 2u32.saturating_pow(self.failed as u32 - 1).min(MAX_GROWTH);
+        let delay = ceiling.mul_f64(0.5 + fastrand::f64() / 2.0);
+        log::debug!("retrying in {} ms after attempt {}: {error}", delay.as_millis(), self.failed);
+        tokio::time::sleep(delay).await;
+        Ok(())
+    }
+}

@@ -1,0 +1,72 @@
+//! The connection limit. It halves when the store asks for less traffic, and grows back as calls succeed.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+
+use crate::runtime::metrics::{Counter, Metrics};
+use crate::runtime::{Gate, Permit, Result, Retry};
+
+/// Calls that were already under way are refused together, and count as one signal.
+const SIGNAL_SPACING: Duration = Duration::from_millis(100);
+const SUCCESSES_PER_STEP: u64 = 4;
+
+struct Window {
+    size: u64,
+    successes: u64,
+    last_cut: Option<Instant>,
+}
+
+pub struct Connections {
+    gate: Arc<Gate>,
+    limit: usize,
+    window: Mutex<Window>,
+    throttled: Counter,
+}
+
+impl Connections {
+    pub fn new(limit: usize, metrics: &Metrics) -> Self {
+        Self {
+            gate: Gate::new(limit as u64, metrics, "connections"),
+            limit,
+            window: Mutex::new(Window { size: limit as u64, successes: 0, last_cut: None }),
+            throttled: metrics.counter("ferry_store_throttled_total", "Replies that asked for less traffic.", &[]),
+        }
+    }
+
+    pub fn limit(&self) -> usize {
+        self.limit
+    }
+
+    pub async fn acquire(&self, priority: u32) -> Permit {
+        self.gate.acquire(priority, 1).await
+    }
+
+    pub fn try_acquire(&self, priority: u32) -> Option<Permit> {
+        self.gate.try_acquire(priority, 1)
+    }
+
+    /// Learns from the result of a call, and passes it on.
+    pub fn observe<T>(&self, result: Result<T>) -> Result<T> {
+        let mut window = self.window.lock();
+        let size = match result.as_ref().map_or_else(|error| error.retry, |_| Retry::Never) {
+            Retry::Throttled => {
+                self.throttled.inc();
+                if window.last_cut.is_some_and(|cut| cut.elapsed() < SIGNAL_SPACING) {
+                    return result;
+                }
+                window.last_cut = Some(Instant::now());
+                window.size.div_ceil(2)
+            }
+            Retry::Never if window.size < self.limit as u64 => {
+                window.successes += 1;
+                window.size + u64::from(window.successes.is_multiple_of(SUCCESSES_PER_STEP))
+            }
+            _ => return result,
+        };
+        window.size = size;
+        self.gate.set_capacity(size);
+        result
+    }
+}
