@@ -187,6 +187,9 @@
 // The files under one URL. Paths are relative to it.
 typedef struct ferry_fs ferry_fs;
 
+// The keys of a prompt's chunks, in order. They never change, and need no runtime.
+typedef struct ferry_keys ferry_keys;
+
 // A KV-cache connector: chunks under one URL, such as s3://bucket/prefix, file:///dir or mem://name.
 // A key is 1 to 1,024 bytes of UTF-8, prefix included, and is stored as given.
 typedef struct ferry_kv ferry_kv;
@@ -415,6 +418,23 @@ ferry_status ferry_kv_ping(ferry_kv *kv, const ferry_submit *submit, ferry_reque
 ferry_status ferry_kv_close(ferry_kv *kv);
 
 void ferry_kv_release(ferry_kv *kv);
+
+// Names each whole chunk of a prompt by a hash of all the tokens up to its end. A shorter tail gets no key. The options
+// choose the hash and the form of the names, and `model` is required; docs/lmcache.md describes them.
+ferry_status ferry_keys_new(const uint32_t *tokens, size_t count, const char *const *options, ferry_keys **out);
+
+// How many keys there are: one for each chunk, unless the options `layers` or `worker_id` ask for more.
+size_t ferry_keys_count(const ferry_keys *keys);
+
+// The keys as items without spans, ready for ferry_kv_exists. For a get or a put, copy them and add spans. A NUL
+// follows each key. They live until `keys` is released.
+const ferry_item *ferry_keys_items(const ferry_keys *keys);
+
+// The tokens in the chunks whose keys are all among the first `key_count`. Given ferry_request_ok_prefix of a request
+// for the items, that is the number of cached tokens.
+size_t ferry_keys_tokens(const ferry_keys *keys, size_t key_count);
+
+void ferry_keys_release(ferry_keys *keys);
 
 // Opens a filesystem. It makes no request.
 ferry_status ferry_fs_open(ferry_runtime *runtime, const char *url, const char *const *options, ferry_fs **out);
