@@ -184,7 +184,10 @@
 // Goes up when functions are added.
 #define FERRY_ABI_MINOR 0
 
-// The files under one URL. Paths are relative to it.
+// In place of an offset: read the whole file, and give SIZE_MISMATCH if there is no room for it.
+#define FERRY_WHOLE_FILE 18446744073709551615ull
+
+// The files under one URL, such as s3://bucket/prefix or file:///dir. Paths are relative to it, and taken exactly.
 typedef struct ferry_fs ferry_fs;
 
 // The keys of a prompt's chunks, in order. They never change, and need no runtime.
@@ -443,6 +446,50 @@ ferry_status ferry_fs_open(ferry_runtime *runtime, const char *url, const char *
 ferry_status ferry_fs_close(ferry_fs *fs);
 
 void ferry_fs_release(ferry_fs *fs);
+
+// Gives OK if the file exists, and NOT_FOUND only if the store says that it does not. A folder is not a file.
+// The item's bytes are its size, and the request's one entry also has its version and time.
+ferry_status ferry_fs_stat(ferry_fs *fs, const char *path, const ferry_submit *submit, ferry_request **out);
+
+// Fills the spans from `offset`, or with FERRY_WHOLE_FILE. If the file has too few bytes, or too many for a whole read,
+// it gives SIZE_MISMATCH and that count. Flags: FERRY_FLAG_ALLOW_SHORT, FERRY_FLAG_CUDA_STREAM.
+ferry_status ferry_fs_read(ferry_fs *fs,
+                           const char *path,
+                           uint64_t offset,
+                           const ferry_span *spans,
+                           size_t span_count,
+                           const ferry_submit *submit,
+                           ferry_request **out);
+
+// Reads up to `max_len` bytes from `offset` as the request's data. With FERRY_WHOLE_FILE, a longer file gives
+// SIZE_MISMATCH and its size. So does a read of more than the option `max_fetch_bytes`. Flags: FERRY_FLAG_TEXT.
+ferry_status ferry_fs_fetch(ferry_fs *fs,
+                            const char *path,
+                            uint64_t offset,
+                            uint64_t max_len,
+                            const ferry_submit *submit,
+                            ferry_request **out);
+
+// Stores the spans as one file, which appears only when it is whole. The request's data is its new version.
+// Flags: FERRY_FLAG_CREATE_ONLY, FERRY_FLAG_SINGLE_PUT, FERRY_FLAG_CUDA_STREAM.
+ferry_status ferry_fs_write(ferry_fs *fs,
+                            const char *path,
+                            const ferry_span *spans,
+                            size_t span_count,
+                            const ferry_submit *submit,
+                            ferry_request **out);
+
+// Removes a file. One that was missing gives OK too.
+ferry_status ferry_fs_remove(ferry_fs *fs, const char *path, const ferry_submit *submit, ferry_request **out);
+
+// Lists up to 1,000 files and subfolders of `folder` (NULL: the top) as the request's entries, in no fixed order. Names
+// are relative to `folder`, and none ends in a slash. If more may follow, the request's data is the `token` for the next
+// page; pass NULL for the first. Flags: FERRY_FLAG_FOLDERS_ONLY, or FERRY_FLAG_RECURSIVE, which gives only files.
+ferry_status ferry_fs_list(ferry_fs *fs,
+                           const char *folder,
+                           const char *token,
+                           const ferry_submit *submit,
+                           ferry_request **out);
 
 #ifdef __cplusplus
 }  // extern "C"

@@ -1,3 +1,5 @@
+mod files;
+
 use std::ffi::c_char;
 use std::sync::Arc;
 
@@ -6,7 +8,7 @@ use super::handle::{self, handle};
 use super::types::{ferry_runtime, ferry_status};
 use crate::fs::Fs;
 
-/// The files under one URL. Paths are relative to it.
+/// The files under one URL, such as s3://bucket/prefix or file:///dir. Paths are relative to it, and taken exactly.
 pub struct ferry_fs;
 handle!(ferry_fs => Fs, close);
 
