@@ -7,59 +7,91 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use futures_util::{StreamExt, stream};
 
+use super::cuda::{Claim, Regions, Staged};
 use super::{ByteStream, FRAME, Memory, Sink, Source, Span, Spans, Writer, copy};
 use crate::runtime::{Job, Result, Scope, Status, Submit};
 
 /// A request's claim on the caller's memory. It is made inside submit, on the caller's thread.
-pub struct Borrow(());
+pub struct Borrow(Claim);
 
 impl Borrow {
     /// `all` must be every span that the request will touch.
-    pub fn new<'a>(_scope: &Arc<Scope>, submit: &Submit, all: impl IntoIterator<Item = &'a Spans>) -> Result<Self> {
-        let on_device = |spans: &Spans| spans.within(0..spans.size()).any(|span| span.memory == Memory::Cuda);
-        if submit.cuda_stream.is_some() || all.into_iter().any(on_device) {
-            return Err(Status::Unsupported.error("this build cannot use CUDA memory"));
+    pub fn new<'a>(scope: &Arc<Scope>, submit: &Submit, all: impl IntoIterator<Item = &'a Spans>) -> Result<Self> {
+        let on_device: Vec<_> = all.into_iter().filter(|spans| spans.has_device()).collect();
+        if on_device.is_empty() && submit.cuda_stream.is_none() {
+            return Ok(Self(Claim::default()));
         }
-        Ok(Self(()))
+        Claim::new(scope, submit.cuda_stream, &on_device).map(Self)
     }
 
     /// Waits until the memory may be touched.
     pub async fn ready(self, job: &Job) -> Result<Loan> {
-        Ok(Loan { job: job.clone() })
+        Ok(Loan { regions: self.0.ready().await?, job: job.clone() })
     }
 }
 
 #[derive(Clone)]
 pub struct Loan {
+    regions: Option<Arc<Regions>>,
     job: Job,
 }
 
 impl Loan {
     pub fn buffer(&self, spans: Spans) -> Buffer {
-        Buffer(Arc::new(Leased { spans, _job: self.job.clone() }))
+        let regions = spans.has_device().then(|| self.regions.clone().expect("every span is given to Borrow::new"));
+        Buffer { leased: Arc::new(Leased { spans, job: self.job.clone() }), regions }
     }
 }
 
 /// Spans under lease.
 #[derive(Clone)]
-pub struct Buffer(Arc<Leased>);
+pub struct Buffer {
+    leased: Arc<Leased>,
+    /// `None` if every span is host memory.
+    regions: Option<Arc<Regions>>,
+}
 
-struct Leased {
-    spans: Spans,
-    _job: Job,
+impl Buffer {
+    fn staged(&self) -> Option<Staged> {
+        self.regions.clone().map(|regions| Staged { leased: self.leased.clone(), regions })
+    }
+}
+
+pub(super) struct Leased {
+    pub spans: Spans,
+    pub job: Job,
+}
+
+impl Leased {
+    /// Writes those of the bytes at `offset` that belong in host spans.
+    pub fn scatter(&self, offset: u64, mut bytes: &[u8]) {
+        for span in self.spans.within(offset..offset + bytes.len() as u64) {
+            let (piece, after) = bytes.split_at(span.len as usize);
+            if span.memory == Memory::Host {
+                // SAFETY: the span is the caller's host memory, as long as `piece`, and valid while the job is held.
+                unsafe { copy::stream(piece, span.address as *mut u8) };
+            }
+            bytes = after;
+        }
+        // Here rather than at a writer's end, because its task may resume on another thread.
+        copy::fence();
+    }
 }
 
 impl Source for Buffer {
     fn size(&self) -> u64 {
-        self.0.spans.size()
+        self.leased.spans.size()
     }
 
     fn read(&self, mut range: Range<u64>) -> ByteStream {
-        let buffer = self.clone();
+        if let Some(staged) = self.staged() {
+            return staged.read(range);
+        }
+        let leased = self.leased.clone();
         stream::iter(std::iter::from_fn(move || {
-            let span = buffer.0.spans.within(range.start..range.end.min(range.start + FRAME)).next()?;
+            let span = leased.spans.within(range.start..range.end.min(range.start + FRAME)).next()?;
             range.start += span.len;
-            Some(Ok(Bytes::from_owner(HostFrame { span, _buffer: buffer.clone() })))
+            Some(Ok(Bytes::from_owner(HostFrame { span, _leased: leased.clone() })))
         }))
         .boxed()
     }
@@ -68,44 +100,44 @@ impl Source for Buffer {
 /// Lends the caller's bytes to a socket without a copy.
 struct HostFrame {
     span: Span,
-    _buffer: Buffer,
+    _leased: Arc<Leased>,
 }
 
 impl AsRef<[u8]> for HostFrame {
     fn as_ref(&self) -> &[u8] {
-        // SAFETY: the span is host memory, which is valid while the buffer holds the job.
+        // SAFETY: the span is host memory, which is valid while the job is held.
         unsafe { std::slice::from_raw_parts(self.span.address as *const u8, self.span.len as usize) }
     }
 }
 
 impl Sink for Buffer {
     fn writer(&self, range: Range<u64>) -> Box<dyn Writer> {
-        let end = range.end.min(self.size());
-        Box::new(Scatter { buffer: self.clone(), left: range.start..end })
+        let left = range.start..range.end.min(self.size());
+        match self.staged() {
+            Some(staged) => staged.writer(left),
+            None => Box::new(Scatter { leased: self.leased.clone(), left }),
+        }
     }
 }
 
 struct Scatter {
-    buffer: Buffer,
+    leased: Arc<Leased>,
     left: Range<u64>,
 }
 
 #[async_trait]
 impl Writer for Scatter {
     async fn write(&mut self, frame: Bytes) -> Result<()> {
-        let (mut rest, end) = (&frame[..], self.left.start + frame.len() as u64);
-        if end > self.left.end {
-            return Err(Status::Internal.error("a write past the end of its spans was refused"));
-        }
-        for span in self.buffer.0.spans.within(self.left.start..end) {
-            let (piece, after) = rest.split_at(span.len as usize);
-            // SAFETY: the span is the caller's host memory, as long as `piece`, and valid while the job is held.
-            unsafe { copy::stream(piece, span.address as *mut u8) };
-            rest = after;
-        }
-        // Here rather than at the end, because the task may resume on another thread.
-        copy::fence();
-        self.left.start = end;
+        self.leased.scatter(advance(&mut self.left, frame.len())?, &frame);
         Ok(())
     }
+}
+
+/// Takes `len` bytes from the front of what is left of a writer's range, and returns their offset.
+pub(super) fn advance(left: &mut Range<u64>, len: usize) -> Result<u64> {
+    let end = left.start + len as u64;
+    if end > left.end {
+        return Err(Status::Internal.error("a write past the end of its spans was refused"));
+    }
+    Ok(std::mem::replace(&mut left.start, end))
 }

@@ -2,6 +2,7 @@
 
 mod buffer;
 mod copy;
+mod cuda;
 mod io;
 mod spans;
 

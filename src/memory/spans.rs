@@ -26,6 +26,7 @@ pub struct Spans {
     /// Each with the offset of its first byte. None is empty, and neighbours in memory are merged.
     runs: Vec<(u64, Span)>,
     size: u64,
+    has_device: bool,
 }
 
 impl Spans {
@@ -55,11 +56,16 @@ impl Spans {
             _ => self.runs.push((self.size, Span { address, len, memory })),
         }
         self.size += len;
+        self.has_device |= memory == Memory::Cuda;
         Ok(())
     }
 
     pub fn size(&self) -> u64 {
         self.size
+    }
+
+    pub(super) fn has_device(&self) -> bool {
+        self.has_device
     }
 
     /// The memory behind `range`, in order. Nothing past the end is ever given out.

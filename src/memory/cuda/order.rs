@@ -1,0 +1,92 @@
+//! Holds a request back until the caller's stream has done what was queued on it before submit.
+//!
+//! The wait is on the host. A wait on the device would hold up the other requests on our streams, and could not be
+//! cancelled. Events are polled, because the driver cannot wait for the first of several.
+
+use std::ptr::null_mut;
+use std::sync::mpsc::{Receiver, RecvTimeoutError};
+use std::time::{Duration, Instant};
+
+use cudarc::driver::sys::{CUresult, CUstream, CUstreamCaptureStatus};
+use tokio::sync::oneshot;
+
+use super::context::{Context, Event};
+use super::driver::{Driver, call};
+use crate::runtime::{Error, Result};
+
+/// The pause between polls is this fraction of the shortest wait so far, within the bounds below.
+const PAUSE_DIVISOR: u32 = 16;
+const SHORTEST_PAUSE: Duration = Duration::from_micros(20);
+const LONGEST_PAUSE: Duration = Duration::from_millis(1);
+
+/// A point in the caller's stream.
+pub struct Mark {
+    event: Event,
+    since: Instant,
+    reached: oneshot::Sender<Result<()>>,
+}
+
+impl Mark {
+    /// Must run on the caller's thread, where the default streams have their meaning.
+    ///
+    /// # Safety
+    /// `stream` must be a live stream, or a default one.
+    pub unsafe fn record(driver: &'static Driver, stream: CUstream) -> Result<(Self, oneshot::Receiver<Result<()>>)> {
+        let (mut capture, mut owner) = (0, null_mut());
+        // SAFETY: the caller's promise, and the outputs are writable.
+        let code = unsafe { (driver.cuStreamIsCapturing)(stream, &mut capture) };
+        if code.is(CUresult::CUDA_ERROR_INVALID_CONTEXT) {
+            return Err(Error::invalid("cuda_stream is a default stream, but this thread has no current CUDA context"));
+        }
+        if code.is(CUresult::CUDA_ERROR_INVALID_HANDLE) {
+            return Err(Error::invalid("cuda_stream is not a CUDA stream"));
+        }
+        if code.is(CUresult::CUDA_ERROR_STREAM_CAPTURE_IMPLICIT)
+            || (code.is_ok() && capture != CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE as u32)
+        {
+            return Err(Error::invalid("cuda_stream is being captured, and a request cannot be part of a graph"));
+        }
+        driver.check("cuStreamIsCapturing", code)?;
+        // SAFETY: as above, and the event is made in the stream's own context.
+        let event = unsafe {
+            call!(driver, cuStreamGetCtx(stream, &mut owner))?;
+            let entered = Context::new(driver, owner)?.enter()?;
+            let event = Event::new(&entered)?;
+            event.record(stream)?;
+            event
+        };
+        let (reached, receiver) = oneshot::channel();
+        Ok((Self { event, since: Instant::now(), reached }, receiver))
+    }
+
+    /// Gives the mark back if it is still awaited.
+    fn poll(self) -> Option<Self> {
+        if self.reached.is_closed() {
+            return None;
+        }
+        match self.event.has_fired() {
+            Ok(false) => Some(self),
+            outcome => {
+                let _ = self.reached.send(outcome.map(drop).map_err(|error| error.context("waiting for cuda_stream")));
+                None
+            }
+        }
+    }
+}
+
+/// The life of the thread that watches marks. It ends when the sender is dropped.
+pub fn watch(arrivals: &Receiver<Mark>) {
+    let mut marks: Vec<Mark> = Vec::new();
+    loop {
+        let arrival = match marks.last() {
+            None => arrivals.recv().map_err(RecvTimeoutError::from),
+            Some(newest) => {
+                arrivals.recv_timeout((newest.since.elapsed() / PAUSE_DIVISOR).clamp(SHORTEST_PAUSE, LONGEST_PAUSE))
+            }
+        };
+        if matches!(arrival, Err(RecvTimeoutError::Disconnected)) {
+            return;
+        }
+        marks = marks.into_iter().chain(arrival).chain(arrivals.try_iter()).filter_map(Mark::poll).collect();
+    }
+}
