@@ -1,0 +1,229 @@
+// What gpu_check checks. Each case has a runtime of its own, with a small pool, and throws if it fails.
+#pragma once
+
+#include <numeric>
+#include <thread>
+
+#include "fixtures.hpp"
+
+namespace cases {
+
+using namespace std::chrono_literals;
+
+constexpr size_t pool = 2 * MiB;
+
+inline ferry::Kv open() { return {ferry::Runtime({"pinned_pool=" + std::to_string(pool)}), "mem://gpu-check"}; }
+
+// Checks each direction on its own, against the driver's plain copies.
+inline void round_trip(const ferry::Kv &kv, cu::Ptr start, size_t size) {
+  const std::string in = noise(size), out = noise(size);
+  kv.put({{"in", {span(in)}}}).check();
+  kv.get({{"in", {ferry::cuda(start, size)}}}).check();
+  EXPECT(peek(start, size) == in);
+  poke(start, out);
+  kv.put({{"out", {ferry::cuda(start, size)}}}).check();
+  EXPECT(read(kv, "out", size) == out);
+}
+
+inline void ten_times_the_pool() {
+  Memory memory(10 * pool + 13);
+  round_trip(open(), memory.start, memory.size);
+}
+
+inline void pool_and_managed_memory() {
+  for (auto kind : {Memory::pooled, Memory::managed}) {
+    Memory memory(3 * MiB, kind);
+    round_trip(open(), memory.start, memory.size);
+  }
+}
+
+inline void a_range_over_several_mappings() {
+  Mapped memory(3);
+  round_trip(open(), memory.start + 100, memory.size - 100);
+}
+
+// As a caching allocator such as PyTorch's hands them out.
+inline void a_block_inside_an_allocation() {
+  Memory memory(2 * MiB);
+  const std::string around(memory.size, 'x');
+  poke(memory.start, around);
+  round_trip(open(), memory.start + 513, MiB);
+  EXPECT(peek(memory.start, memory.size).erase(513, MiB) == around.substr(MiB));
+}
+
+inline void a_context_of_the_callers_own() {
+  cu::Context context;
+  cu::context_create(&context, 0, 0);
+  Finally destroy([&] { cu::context_destroy.unchecked(context); });
+  Memory memory(3 * MiB);
+  round_trip(open(), memory.start, memory.size);
+}
+
+inline void thousands_of_scattered_pages() {
+  constexpr size_t page = 2 * KiB;
+  std::vector<size_t> table(4096);
+  std::iota(table.begin(), table.end(), 0);
+  std::shuffle(table.begin(), table.end(), std::mt19937());
+  Memory cache(table.size() * page);
+  const std::string data = noise(cache.size);
+  std::vector<ferry::Span> pages;
+  for (size_t index : table) pages.push_back(ferry::cuda(cache.start + index * page, page));
+
+  const ferry::Kv kv = open();
+  kv.put({{"in", {span(data)}}}).check();
+  kv.get({{"in", pages}}).check();
+  const std::string held = peek(cache.start, cache.size);
+  for (size_t i = 0; i < table.size(); i++) EXPECT(held.compare(table[i] * page, page, data, i * page, page) == 0);
+  kv.put({{"out", pages}}).check();
+  EXPECT(read(kv, "out", data.size()) == data);
+}
+
+inline void one_item_on_the_host_and_every_gpu() {
+  constexpr size_t share = MiB + 512;
+  int devices;
+  cu::device_count(&devices);
+  std::vector<std::unique_ptr<Memory>> memories;
+  std::string host(share, '\0');
+  std::vector<ferry::Span> spans{span(host)};
+  for (int i = 0; i < 2 * devices; i++) {
+    const Finally current = on_device(i / 2);
+    spans.push_back(memories.emplace_back(std::make_unique<Memory>(share))->span());
+  }
+  const std::string data = noise(spans.size() * share);
+
+  const ferry::Kv kv = open();
+  kv.put({{"in", {span(data)}}}).check();
+  kv.get({{"in", spans}}).check();
+  for (int i = 0; i < 2 * devices; i++) {
+    const Finally current = on_device(i / 2);
+    host += peek(memories[i]->start, share);
+  }
+  EXPECT(host == data);
+  spans[0] = ferry::host(host.data(), share);
+  kv.put({{"out", spans}}).check();
+  EXPECT(read(kv, "out", data.size()) == data);
+}
+
+inline void many_requests_at_once() {
+  constexpr size_t count = 32, size = 700 * KiB;
+  Memory source(count * size), target(count * size);
+  const std::string data = noise(source.size);
+  poke(source.start, data);
+  const ferry::Kv kv = open();
+  std::vector<ferry::Request> puts, gets;
+  for (size_t i = 0; i < count; i++) {
+    puts.push_back(kv.put({{std::to_string(i), {ferry::cuda(source.start + i * size, size)}}}));
+  }
+  for (size_t i = 0; i < count; i++) {
+    puts[i].check();
+    gets.push_back(kv.get({{std::to_string(i), {ferry::cuda(target.start + i * size, size)}}}));
+  }
+  for (const auto &get : gets) get.check();
+  EXPECT(peek(target.start, target.size) == data);
+}
+
+inline void nothing_is_written_after_a_cancel_completes() {
+  Memory memory(8 * pool);
+  const std::string data = noise(memory.size), zeros(memory.size, '\0');
+  const ferry::Kv kv = open();
+  kv.put({{"in", {span(data)}}}).check();
+  for (auto delay = 50us; delay < 10ms; delay *= 2) {
+    const ferry::Request get = kv.get({{"in", {memory.span()}}});
+    std::this_thread::sleep_for(delay);
+    get.cancel();
+    EXPECT(get.wait() == FERRY_CANCELLED || get.wait() == FERRY_OK);
+    poke(memory.start, zeros);
+    std::this_thread::sleep_for(10ms);
+    EXPECT(peek(memory.start, memory.size) == zeros);
+  }
+}
+
+inline void requests_follow_the_callers_stream() {
+  Memory source(MiB), target(MiB);
+  const Stream own;
+  const std::string data = noise(MiB);
+  const ferry::Kv kv = open();
+  kv.put({{"in", {span(data)}}}).check();
+  for (cu::Stream stream : {own.handle, cu::Stream()}) {
+    const char value = stream ? 1 : 2;
+    // Once before the stream is blocked, since a first use may load code, which waits for the device.
+    cu::fill_async(source.start, 0, MiB, stream);
+    ferry::Request put, get;
+    {
+      const Blocked blocked(stream);
+      cu::fill_async(source.start, value, MiB, stream);
+      cu::fill_async(target.start, value, MiB, stream);
+      const auto after = ferry::Submit().cuda_stream(stream);
+      put = kv.put({{"out", {source.span()}}}, after);
+      get = kv.get({{"in", {target.span()}}}, after);
+      EXPECT(kv.get({{"in", {target.span()}}}, ferry::Submit(after).timeout(50ms)).wait() == FERRY_TIMEOUT);
+      EXPECT(!put.done() && !get.done());
+    }
+    put.check();
+    get.check();
+    EXPECT(read(kv, "out", MiB) == std::string(MiB, value));
+    EXPECT(peek(target.start, MiB) == data);
+  }
+}
+
+inline void the_current_context_is_left_alone() {
+  Memory memory(KiB);
+  const Stream stream;
+  const ferry::Kv kv = open();
+  cu::Context before, without, with;
+  cu::pop(&before);
+  const auto after = ferry::Submit().cuda_stream(stream.handle);
+  const ferry::Status status = outcome([&] { return kv.put({{"out", {memory.span()}}}, after); });
+  cu::current(&without);
+  cu::push(before);
+  kv.get({{"out", {memory.span()}}}).check();
+  cu::current(&with);
+  EXPECT(status == FERRY_OK && without == nullptr && with == before);
+}
+
+// From the first use of the device, which pins the pool, to the release, which unpins it.
+inline void a_graph_capture_on_another_thread_survives() {
+  Memory memory(2 * pool), scratch(KiB);
+  const Stream captured, other;
+  cu::begin_capture(captured.handle, 0);
+  cu::fill_async(scratch.start, 1, KiB, captured.handle);
+  const auto statuses = std::async(std::launch::async, [&] {
+    const ferry::Kv kv = open();
+    const std::vector<ferry::Item> items{{"out", {memory.span()}}};
+    return std::vector{outcome([&] { return kv.put(items, ferry::Submit().cuda_stream(other.handle)); }),
+                       outcome([&] { return kv.get(items); }),
+                       outcome([&] { return kv.get(items, ferry::Submit().cuda_stream(captured.handle)); })};
+  }).get();
+  void *graph;
+  cu::end_capture(captured.handle, &graph);
+  cu::graph_destroy(graph);
+  EXPECT((statuses == std::vector<ferry::Status>{FERRY_OK, FERRY_OK, FERRY_INVALID}));
+}
+
+inline void other_memory_is_invalid() {
+  const std::string pageable(KiB, 'x');
+  const Pinned pinned(KiB);
+  const Mapped mapped(1);
+  const ferry::Kv kv = open();
+  const char *const starts[] = {pageable.data(), pinned.start, mapped.start + mapped.size - 1};
+  for (const char *start : starts) {
+    EXPECT(outcome([&] { return kv.put({{"out", {ferry::cuda(start, KiB)}}}); }) == FERRY_INVALID);
+  }
+}
+
+// It must run last: on hardware, the process cannot use the device again.
+inline void a_sticky_error_is_reported() {
+  const char *ptx = ".version 7.0\n.target sm_50\n.address_size 64\n.visible .entry fault()\n{\ntrap;\n}\n";
+  Memory memory(MiB);
+  const ferry::Kv kv = open();
+  kv.put({{"out", {memory.span()}}}).check();
+  void *module, *kernel;
+  cu::module_load(&module, ptx);
+  cu::module_function(&kernel, module, "fault");
+  cu::launch(kernel, 1, 1, 1, 1, 1, 1, 0, nullptr, nullptr, nullptr);
+  EXPECT(cu::synchronize.unchecked(nullptr) != 0);
+  EXPECT(outcome([&] { return kv.get({{"out", {memory.span()}}}); }) == FERRY_DEVICE);
+  EXPECT(read(kv, "out", MiB).size() == MiB);
+}
+
+}  // namespace cases

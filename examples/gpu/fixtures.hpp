@@ -1,0 +1,149 @@
+// Memory and streams for gpu_check.
+#pragma once
+
+#include <cstring>
+#include <ferry.hpp>
+#include <future>
+#include <random>
+
+#include "driver.hpp"
+
+constexpr size_t KiB = 1024, MiB = 1024 * KiB;
+
+#define EXPECT(condition) \
+  ((condition) ? void() : throw std::runtime_error("expected " #condition ", at line " + std::to_string(__LINE__)))
+
+inline std::string noise(size_t size) {
+  static std::mt19937_64 random;
+  std::string bytes(size + 8, '\0');
+  for (size_t at = 0; at < size; at += 8) {
+    uint64_t word = random();
+    std::memcpy(&bytes[at], &word, 8);
+  }
+  bytes.resize(size);
+  return bytes;
+}
+
+inline ferry::Span span(const std::string &bytes) { return ferry::host(bytes.data(), bytes.size()); }
+
+inline std::string read(const ferry::Kv &kv, const std::string &key, size_t size) {
+  std::string bytes(size, '\0');
+  kv.get({{key, {span(bytes)}}}).check();
+  return bytes;
+}
+
+// The status of a request, or of the call that refused it.
+template <class Call>
+ferry::Status outcome(Call call) {
+  try {
+    return call().wait();
+  } catch (const ferry::Error &error) {
+    return error.status();
+  }
+}
+
+// Undoes something at the end of a scope.
+class Finally {
+ public:
+  explicit Finally(std::function<void()> undo) : undo_(std::move(undo)) {}
+  Finally(const Finally &) = delete;
+  ~Finally() { undo_(); }
+
+ private:
+  std::function<void()> undo_;
+};
+
+inline Finally on_device(int device) {
+  cu::Context context;
+  cu::primary_context(&context, device);
+  cu::push(context);
+  return Finally([] { cu::pop.unchecked(nullptr); });
+}
+
+struct Stream {
+  cu::Stream handle = nullptr;
+  Finally destroy{[this] { cu::stream_destroy.unchecked(handle); }};
+
+  Stream() { cu::stream_create(&handle, cu::non_blocking); }
+};
+
+// Work that is queued on the stream while this lives does not start until it is gone.
+class Blocked {
+ public:
+  explicit Blocked(cu::Stream stream) {
+    auto wait = [](void *user) { std::unique_ptr<std::future<void>>(static_cast<std::future<void> *>(user))->wait(); };
+    cu::launch_host(stream, wait, new std::future<void>(gone_.get_future()));
+  }
+
+ private:
+  std::promise<void> gone_;
+};
+
+struct Pinned {
+  char *start = nullptr;
+  Finally free{[this] { cu::free_pinned.unchecked(start); }};
+
+  explicit Pinned(size_t size) { cu::alloc_pinned(&start, size, cu::pinned_portable); }
+};
+
+// Device memory in the current context.
+class Memory {
+ public:
+  enum Kind { plain, pooled, managed };
+
+  explicit Memory(size_t size, Kind kind = plain) : size(size) {
+    if (kind == plain) cu::alloc(&start, size);
+    if (kind == managed) cu::alloc_managed(&start, size, cu::attach_global);
+    if (kind == pooled) cu::alloc_pooled(&start, size, nullptr);
+    cu::synchronize(nullptr);
+  }
+
+  ferry::Span span() const { return ferry::cuda(start, size); }
+
+  cu::Ptr start = nullptr;
+  const size_t size;
+
+ private:
+  Finally free_{[this] { cu::free.unchecked(start); }};
+};
+
+// One range over several mappings, as PyTorch's expandable segments are. A last piece of the range is left unmapped.
+class Mapped {
+ public:
+  explicit Mapped(size_t mappings) {
+    const cu::AllocationProperties properties;
+    const cu::Access access;
+    cu::vmm_granularity(&step_, &properties, 0);
+    cu::vmm_reserve(&start, (mappings + 1) * step_, 0, nullptr, 0);
+    for (; size < mappings * step_; size += step_) {
+      uint64_t handle;
+      cu::vmm_create(&handle, step_, &properties, 0);
+      cu::vmm_map(start + size, step_, 0, handle, 0);
+      cu::vmm_release(handle);
+      cu::vmm_set_access(start + size, step_, &access, 1);
+    }
+  }
+  Mapped(const Mapped &) = delete;
+  ~Mapped() {
+    for (size_t at = 0; at < size; at += step_) cu::vmm_unmap.unchecked(start + at, step_);
+    cu::vmm_free.unchecked(start, size + step_);
+  }
+
+  cu::Ptr start = nullptr;
+  size_t size = 0;
+
+ private:
+  size_t step_ = 0;
+};
+
+inline std::string peek(cu::Ptr start, size_t size) {
+  std::string bytes(size, '\0');
+  cu::to_host(bytes.data(), start, size);
+  return bytes;
+}
+
+inline void poke(cu::Ptr start, const std::string &bytes) {
+  cu::to_device(start, bytes.data(), bytes.size());
+  // A copy from pageable memory may return before it has reached the device.
+  cu::synchronize(nullptr);
+}

@@ -1,0 +1,80 @@
+// A stand-in for libcuda, for machines without a GPU. It is built against NVIDIA's cuda.h, which checks every
+// signature, and it is as unforgiving as the rules allow:
+//
+// - Device addresses fault when the CPU touches them.
+// - A copy reads its source late, on its stream's thread and in stream order. A batch runs backwards.
+// - A call in the wrong context fails, and so does a copy across two allocations.
+// - A call that is unsafe during another thread's graph capture invalidates that capture.
+//
+// What a real driver would let pass, at the cost of speed or of luck, is recorded as a violation.
+#pragma once
+
+#include <cuda.h>
+#include <pthread.h>
+#include <stdbool.h>
+#include <stdint.h>
+
+// ---- Controls for tests
+
+// How long after it is queued a copy runs.
+void standin_delay(uint64_t microseconds);
+// While paused, no asynchronous copy runs.
+void standin_pause(int paused);
+// After `skip` more calls of `function`, which is named without its _v2, the next `times` give `code`.
+void standin_fail(const char *function, int code, int skip, int times);
+// Gives a context a sticky error, and discards its queued copies.
+void standin_kill(CUcontext context, int code);
+// The calls of a function so far, "batched copies", "violations", or how many "queued copies", "pinned bytes", "streams"
+// or "events" there are now.
+int64_t standin_count(const char *name);
+
+// ---- Shared between its files. One lock guards everything.
+
+#pragma GCC visibility push(hidden)
+
+enum { DEVICES = 2 };
+
+struct CUctx_st {
+  int device;
+  unsigned long long id;
+  CUresult error;
+  CUstream default_stream;
+};
+
+extern pthread_mutex_t lock;
+extern pthread_cond_t changed;
+extern uint64_t delay_us;
+extern bool paused;
+
+int64_t *counter(const char *name);
+CUresult violation(CUresult code, const char *what);
+CUresult begin_call(const char *function);
+void end_call(const CUresult *);
+
+// Holds the lock until the function returns, counts the call, and returns an injected error.
+#define CALL()                                                              \
+  __attribute__((cleanup(end_call))) CUresult injected = begin_call(__func__); \
+  if (injected) return injected
+
+#define TRY(expression)             \
+  do {                              \
+    CUresult result = (expression); \
+    if (result) return result;      \
+  } while (0)
+
+CUcontext current_context(void);
+// Fails unless this thread has a current context that is alive.
+CUresult need_context(void);
+// For calls that a graph capture on another thread forbids.
+CUresult unsafe_during_capture(void);
+extern int captures;
+extern bool capture_invalidated;
+
+// Finds the bytes behind a device range, which must be reachable from the current context.
+CUresult device_bytes(CUdeviceptr address, size_t len, void **bytes);
+bool is_device(CUdeviceptr address);
+bool is_pinned(const void *start, size_t len);
+// Forgets what was pinned in a context that is being destroyed.
+void unpin_all(CUcontext context);
+
+#pragma GCC visibility pop

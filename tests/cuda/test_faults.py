@@ -1,0 +1,140 @@
+"""The driver is missing, refuses a call, or loses a context."""
+
+import ctypes.util
+import sys
+
+import pytest
+
+from support import LIBRARY, ROOT, cuda
+from support.abi import FerryError, ffi, lib
+from support.cuda import DeviceMemory
+from support.kv import KIB, MIB, Kv, noise
+from support.processes import eventually, run
+
+WITHOUT_A_DRIVER = """
+import sys
+from support.abi import *
+from support.kv import Kv
+
+kv = Kv(Runtime(), "mem://no-driver")
+kv.put({"key": b"before"}).ok()
+assert "libcuda" not in open("/proc/self/maps").read()
+for span, flags in [((4096, 6, lib.FERRY_MEMORY_CUDA), 0), (bytearray(6), lib.FERRY_FLAG_CUDA_STREAM)] * 2:
+    try:
+        kv.get({"key": span}, flags=flags)
+        sys.exit("it was accepted")
+    except FerryError as error:
+        assert error.status == "UNSUPPORTED" and sys.argv[1] in str(error), error
+assert kv.read("key", 6) == b"before"
+"""
+
+
+@pytest.mark.parametrize("problem", ["missing", "damaged", "too_old", "no_device"])
+def test_without_a_usable_driver_device_spans_are_unsupported_and_host_spans_work(tmp_path, problem):
+    env, reason = {"LD_LIBRARY_PATH": tmp_path, "CUDA_VISIBLE_DEVICES": ""}, "libcuda.so.1"
+    if problem == "missing" and ctypes.util.find_library("cuda"):
+        reason = "cuInit"
+    elif problem == "damaged":
+        (tmp_path / "libcuda.so.1").write_text("not a library")
+    elif problem == "too_old":
+        (tmp_path / "libcuda.so.1").symlink_to(LIBRARY)
+        reason = "it has no cuInit; Ferry needs a driver for CUDA 12.0"
+    elif problem == "no_device":
+        env, reason = env | cuda.standin_env(), "CUDA_ERROR_NO_DEVICE"
+    done = run(sys.executable, "-c", WITHOUT_A_DRIVER, reason, env=env | {"PYTHONPATH": ROOT / "tests"})
+    assert (done.stdout, done.stderr) == ("", "")
+
+
+@pytest.mark.parametrize(
+    ("function", "operation", "text"),
+    [
+        ("cuMemHostRegister", "get", "pinning 2MiB for staging (runtime option pinned_pool)"),
+        ("cuStreamCreate", "put", "CUDA_ERROR_OUT_OF_MEMORY (from the stand-in)"),
+        ("cuEventCreate", "get", "CUDA_ERROR_OUT_OF_MEMORY"),
+        ("cuMemcpyHtoDAsync", "get", "CUDA_ERROR_OUT_OF_MEMORY"),
+        ("cuMemcpyDtoHAsync", "put", "CUDA_ERROR_OUT_OF_MEMORY"),
+    ],
+)
+def test_a_refused_call_fails_only_its_request(kv, function, operation, text):
+    memory = DeviceMemory(KIB)
+    kv.put({"key": noise(KIB)}).ok()
+    with cuda.failing(function, cuda.OUT_OF_MEMORY):
+        request = getattr(kv, operation)({"key": memory.span()})
+        assert request.wait() == "DEVICE"
+    assert function in request.errors[0] and text in request.errors[0]
+    kv.get({"key": memory.span()}).ok()
+    assert memory.read() == noise(KIB)
+
+
+def test_a_put_that_fails_halfway_publishes_nothing(runtime, store):
+    memory = DeviceMemory(MIB)
+    with (
+        Kv(runtime, store.url, **store.options) as kv,
+        cuda.failing("cuMemcpyBatchAsync", cuda.INVALID_VALUE, times=100),
+        # The first four copies are for the checksum.
+        cuda.failing("cuMemcpyDtoHAsync", cuda.INVALID_VALUE, skip=6),
+    ):
+        request = kv.put({"key": memory.span()})
+        assert request.wait() == "DEVICE", request.errors
+        assert kv.keys() == []
+
+
+def test_an_error_code_from_a_newer_driver_is_reported_by_number(kv):
+    memory = DeviceMemory(KIB)
+    with cuda.failing("cuMemcpyDtoHAsync", 4242):
+        assert "CUDA error 4242" in kv.put({"key": memory.span()}).errors[0]
+
+
+def test_a_refused_batch_is_copied_span_by_span(kv):
+    data, memory = noise(MIB), DeviceMemory(MIB)
+    kv.put({"key": data}).ok()
+    with cuda.failing("cuMemcpyBatchAsync", cuda.INVALID_VALUE, times=1000):
+        kv.get({"key": [memory.span(100), memory.span(0, 100)]}).ok()
+    assert memory.read() == data[-100:] + data[:-100]
+
+
+@pytest.mark.parametrize("function", ["cuEventRecord", "cuEventSynchronize"])
+def test_a_failed_event_does_not_complete_a_request_early(kv, function):
+    memory = DeviceMemory(KIB)
+    kv.put({"key": noise(KIB)}).ok()
+    with cuda.failing(function, cuda.INVALID_VALUE), cuda.paused():
+        request = kv.get({"key": memory.span()})
+        eventually(lambda: cuda.count("queued copies"))
+        assert request.wait(100) == "PENDING"
+    request.ok()
+    assert memory.read() == noise(KIB)
+
+
+@pytest.mark.parametrize("operation", ["get", "put"])
+def test_a_sticky_error_fails_its_context_and_nothing_else(kv, operation):
+    data = noise(8 * MIB)
+    doomed, healthy = DeviceMemory(len(data), cuda.new_context()), DeviceMemory(len(data), cuda.primary_context(1))
+    kv.put({"key": data}).ok()
+    with cuda.paused():
+        request = getattr(kv, operation)({"key": doomed.span()})
+        eventually(lambda: cuda.count("queued copies"))
+        cuda.driver().standin_kill(doomed.context, cuda.ILLEGAL_ADDRESS)
+        assert request.wait() == "DEVICE"
+    assert "CUDA_ERROR_ILLEGAL_ADDRESS" in request.errors[0]
+    with pytest.raises(FerryError, match=r"DEVICE: .*context is lost.*CUDA_ERROR_ILLEGAL_ADDRESS"):
+        kv.get({"key": doomed.span()})
+    kv.get({"key": healthy.span()}).ok()
+    assert healthy.read() == kv.read("key", len(data)) == data
+
+
+def test_a_sticky_error_ends_a_wait_for_the_callers_stream(kv):
+    context = cuda.new_context()
+    with cuda.current(context), cuda.blocked(stream := cuda.made_by("cuStreamCreate", 1)):
+        request = kv.put({"key": b"x"}, flags=lib.FERRY_FLAG_CUDA_STREAM, cuda_stream=ffi.cast("void *", stream))
+        cuda.driver().standin_kill(context, cuda.ILLEGAL_ADDRESS)
+        assert request.wait() == "DEVICE"
+    assert "waiting for cuda_stream" in request.errors[0]
+
+
+def test_release_does_not_touch_what_a_destroyed_context_took_along(runtime, kv):
+    memory = DeviceMemory(KIB, cuda.new_context())
+    kv.put({"key": memory.span()}).ok()
+    cuda.call("cuCtxDestroy_v2", memory.context)
+    before = cuda.count("cuStreamDestroy"), cuda.count("cuMemHostUnregister")
+    runtime.release()
+    assert (cuda.count("cuStreamDestroy"), cuda.count("cuMemHostUnregister")) == before
