@@ -187,6 +187,42 @@
 // In place of an offset: read the whole file, and give SIZE_MISMATCH if there is no room for it.
 #define FERRY_WHOLE_FILE 18446744073709551615ull
 
+// A pool whose threads share one queue.
+#define FERRY_MQ_POOL_NORMAL 0
+
+// A pool that runs all of a client's calls on one thread, in order. A new client gets the thread that has the fewest.
+#define FERRY_MQ_POOL_AFFINITY 1
+
+// The kinds of token. Each names the fields that it uses.
+#define FERRY_MSGPACK_NIL 0
+
+// `integer` is 0 or 1.
+#define FERRY_MSGPACK_BOOL 1
+
+// `integer`.
+#define FERRY_MSGPACK_INT 2
+
+// `integer`, cast to uint64_t. Reading gives this only above INT64_MAX.
+#define FERRY_MSGPACK_UINT 3
+
+// `real`.
+#define FERRY_MSGPACK_FLOAT 4
+
+// `data` and `len`: UTF-8, with no NUL after it.
+#define FERRY_MSGPACK_STRING 5
+
+// `data` and `len`.
+#define FERRY_MSGPACK_BYTES 6
+
+// `len` values follow.
+#define FERRY_MSGPACK_LIST 7
+
+// `len` keys follow, each with its value.
+#define FERRY_MSGPACK_MAP 8
+
+// `data` and `len`, of the extension type in `integer`. LMCache's IPC wrappers are of type 1.
+#define FERRY_MSGPACK_EXTENSION 9
+
 // The files under one URL, such as s3://bucket/prefix or file:///dir. Paths are relative to it, and taken exactly.
 typedef struct ferry_fs ferry_fs;
 
@@ -196,6 +232,15 @@ typedef struct ferry_keys ferry_keys;
 // A KV-cache connector: chunks under one URL, such as s3://bucket/prefix, file:///dir or mem://name.
 // A key is 1 to 1,024 bytes of UTF-8, prefix included, and is stored as given.
 typedef struct ferry_kv ferry_kv;
+
+// A connection to a message queue server: Ferry's or LMCache's.
+typedef struct ferry_mq_client ferry_mq_client;
+
+// The right to answer one call. If the last reference goes without an answer, the call fails with INTERNAL.
+typedef struct ferry_mq_reply ferry_mq_reply;
+
+// A message queue server. Open it, add pools and handlers, then start it.
+typedef struct ferry_mq_server ferry_mq_server;
 
 // Completed requests, waiting for an event loop to collect them.
 typedef struct ferry_queue ferry_queue;
@@ -283,6 +328,58 @@ typedef struct {
   // A CUstream or cudaStream_t. Read only with FERRY_FLAG_CUDA_STREAM, since 0 is a real stream.
   void *cuda_stream;
 } ferry_submit;
+
+// One payload. For LMCache's operations it holds one msgpack value; for your own types it may hold anything.
+typedef struct {
+  const void *data;
+  size_t len;
+} ferry_mq_frame;
+
+// Handles one call. It borrows `reply`, and either answers before it returns or defers: it retains `reply`, to answer
+// later from any thread. The payloads' bytes live as long as `reply` does, but the array only until it returns.
+//
+// An inline handler runs on the server's thread, one at a time, and may not wait for a request. A pool's handler runs
+// on the pool's threads, and may. In either, a close gives PENDING, and a release does not wait.
+typedef void (*ferry_mq_handler_fn)(void *user, ferry_mq_reply *reply, const ferry_mq_frame *payloads, size_t count);
+
+// One token of a msgpack value. The list [1, "a"] is three: LIST with `len` 2, INT and STRING.
+typedef struct {
+  // A FERRY_MSGPACK_ value.
+  uint32_t kind;
+  // Must be 0.
+  uint32_t reserved;
+  int64_t integer;
+  double real;
+  const void *data;
+  size_t len;
+} ferry_msgpack_token;
+
+// LMCache's cache key. Zero it and set `struct_size`. Its strings need no NUL, and have none after a read.
+typedef struct {
+  uint32_t struct_size;
+  // Must be 0.
+  uint32_t reserved;
+  const char *model_name;
+  size_t model_name_len;
+  int64_t world_size;
+  // -1 means every worker, as in a lookup.
+  int64_t worker_id;
+  const uint32_t *tokens;
+  size_t token_count;
+  // The range of the tokens that the call is about.
+  int64_t start;
+  int64_t end;
+  const char *request_id;
+  size_t request_id_len;
+  // At most 128 characters, without @, slash, backslash or NUL.
+  const char *cache_salt;
+  size_t cache_salt_len;
+  // 0.5.7 only: a msgpack map, or nothing.
+  const void *request_configs;
+  size_t request_configs_len;
+  // 0.5.7 only. 0 is written as 1.
+  int64_t num_kv_readers;
+} ferry_mq_key;
 
 #ifdef __cplusplus
 extern "C" {
@@ -490,6 +587,106 @@ ferry_status ferry_fs_list(ferry_fs *fs,
                            const char *token,
                            const ferry_submit *submit,
                            ferry_request **out);
+
+// Opens a client of a tcp://, ipc:// or inproc:// URL. The option `dialect` is required: 0.4.4, 0.5.7 or plain.
+// It connects in the background, and again whenever the connection ends, so the server need not exist yet.
+ferry_status ferry_mq_client_open(ferry_runtime *runtime,
+                                  const char *url,
+                                  const char *const *options,
+                                  ferry_mq_client **out);
+
+// Calls the server. `request_type` is one of the dialect's operations, in any case, or a type of your own: a decimal
+// number, or a name, which outside the plain dialect must hold a dot. The payloads are copied, and an operation's are
+// checked. BUSY if the client's queue is full. Calls are sent in order, and never twice.
+//
+// ferry_request_data gives the reply's value, or NULL if it has none. A call that the server failed has the status
+// that the server gave. UNAVAILABLE means no connection, or that it ended, and CORRUPT a reply that makes no sense.
+ferry_status ferry_mq_client_call(ferry_mq_client *client,
+                                  const char *request_type,
+                                  const ferry_mq_frame *payloads,
+                                  size_t count,
+                                  const ferry_submit *submit,
+                                  ferry_request **out);
+
+// Cancels the calls under way and ends the connection.
+ferry_status ferry_mq_client_close(ferry_mq_client *client);
+
+// Closes the client and frees it.
+void ferry_mq_client_release(ferry_mq_client *client);
+
+// Binds a tcp://, ipc:// or inproc:// URL, on the calling thread. CONFLICT if it is in use. The option `dialect` is
+// required: 0.4.4, 0.5.7 or plain. There is no encryption or authentication.
+ferry_status ferry_mq_server_open(ferry_runtime *runtime,
+                                  const char *url,
+                                  const char *const *options,
+                                  ferry_mq_server **out);
+
+// The URL that was bound, with the real port in place of 0.
+ferry_status ferry_mq_server_url(const ferry_mq_server *server, char *buffer, size_t capacity, size_t *len);
+
+// Adds a pool of 1 to 1024 threads for handlers that block. `kind` is a FERRY_MQ_POOL_ value.
+ferry_status ferry_mq_server_add_pool(ferry_mq_server *server, const char *name, uint32_t kind, uint32_t threads);
+
+// Adds the handler of a request type, named as for ferry_mq_client_call. It runs on `pool`, or inline if that is NULL.
+// It sees only calls with `payload_count` payloads, which for one of LMCache's operations also have the right types.
+ferry_status ferry_mq_server_add_handler(ferry_mq_server *server,
+                                         const char *request_type,
+                                         size_t payload_count,
+                                         const char *pool,
+                                         ferry_mq_handler_fn handler,
+                                         void *user,
+                                         ferry_destroy_fn destroy);
+
+// Checks the set-up and starts serving. After INVALID the set-up can be amended; after OK it is fixed.
+ferry_status ferry_mq_server_start(ferry_mq_server *server);
+
+// Waits for the handlers that are running, fails every other call with UNAVAILABLE, deferred ones included, and
+// frees the address. Replies get `linger` to leave.
+ferry_status ferry_mq_server_close(ferry_mq_server *server);
+
+// Closes the server and frees it. Replies that were retained stay valid, and answering them gives CLOSED.
+void ferry_mq_server_release(ferry_mq_server *server);
+
+// Answers with a value, which is copied, or with none if `len` is 0. It does not wait for the client. A value that is
+// too large or not of the operation's type gives INVALID, and one that the client has no room for gives BUSY; both
+// fail the call. A second answer gives INVALID.
+ferry_status ferry_mq_reply_send(ferry_mq_reply *reply, const void *data, size_t len);
+
+// Fails the call. A Ferry client gets `status`, which cannot be OK, PENDING, PARTIAL, WOULD_DEADLOCK or FORKED, and
+// the first 800 bytes of `message`. docs/message-queue.md says what LMCache's clients get.
+ferry_status ferry_mq_reply_fail(ferry_mq_reply *reply, ferry_status status, const char *message);
+
+// Returns `reply` with one more reference. Until the last one goes, the call counts against its queue's limits.
+ferry_mq_reply *ferry_mq_reply_retain(ferry_mq_reply *reply);
+
+// Drops a reference that ferry_mq_reply_retain made.
+void ferry_mq_reply_release(ferry_mq_reply *reply);
+
+// Encodes tokens that make up exactly one value.
+ferry_status ferry_msgpack_write(const ferry_msgpack_token *tokens,
+                                 size_t count,
+                                 char *buffer,
+                                 size_t capacity,
+                                 size_t *len);
+
+// Decodes exactly one value into `*count` tokens, which point into `data`. CORRUPT if it is malformed or nests deeper
+// than 128 levels. If the tokens do not fit it gives SIZE_MISMATCH, and still sets `*count`, which may be NULL.
+ferry_status ferry_msgpack_read(const void *data,
+                                size_t len,
+                                ferry_msgpack_token *tokens,
+                                size_t capacity,
+                                size_t *count);
+
+// Encodes a key for the dialect 0.4.4 or 0.5.7.
+ferry_status ferry_mq_key_write(const ferry_mq_key *key,
+                                const char *dialect,
+                                char *buffer,
+                                size_t capacity,
+                                size_t *len);
+
+// Decodes a key of either dialect; CORRUPT if it is none. Its strings point into `data`, and its tokens are copied to
+// `tokens`. If those do not fit it gives SIZE_MISMATCH, and still sets every field but `key->tokens`.
+ferry_status ferry_mq_key_read(const void *data, size_t len, ferry_mq_key *key, uint32_t *tokens, size_t capacity);
 
 #ifdef __cplusplus
 }  // extern "C"

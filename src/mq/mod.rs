@@ -1,1 +1,47 @@
-//! The mq layer.
+//! RPC over ZeroMQ, in the frames of LMCache's multiprocess queue.
+
+mod budget;
+mod client;
+pub mod protocol;
+mod server;
+mod transport;
+
+pub use self::client::Client;
+use self::protocol::Dialect;
+pub use self::server::{Call, Handler, Server};
+use crate::runtime::units::{GIB, KIB, MIB, TIB, format_size};
+use crate::runtime::{Error, Options, Result};
+
+/// The most payload frames in one call.
+pub const MAX_PAYLOADS: usize = 256;
+
+/// The options that clients and servers share.
+#[derive(Clone, Copy)]
+struct Settings {
+    dialect: Dialect,
+    max_message: usize,
+    queue_size: usize,
+    queue_bytes: usize,
+}
+
+impl Settings {
+    /// Takes the last options, so that a misspelt `dialect` is reported as such and not as a missing one.
+    fn finish(mut options: Options) -> Result<Self> {
+        let dialect =
+            options.typed("dialect", None, &"none", Dialect::CHOICES, |text| Dialect::find(text).map(Some))?;
+        let max_message = options.size("max_message", 256 * MIB, KIB..=2 * GIB)? as usize;
+        let queue_size = options.count("queue_size", 16384, 1..=1 << 24)?;
+        let queue_bytes = options.size("queue_bytes", GIB, KIB..=TIB)? as usize;
+        options.finish()?;
+        let missing = || Error::invalid(format!("option dialect is required, and must be {}", Dialect::CHOICES));
+        Ok(Self { dialect: dialect.ok_or_else(missing)?, max_message, queue_size, queue_bytes })
+    }
+
+    fn check_size(&self, what: &str, bytes: usize) -> Result<()> {
+        if bytes <= self.max_message {
+            return Ok(());
+        }
+        let limit = format_size(self.max_message as u64);
+        Err(Error::invalid(format!("{what} has {bytes} bytes, above the limit of {limit} (option max_message)")))
+    }
+}

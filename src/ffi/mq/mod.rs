@@ -1,1 +1,9 @@
-//! The C ABI of mq.
+//! The message queue.
+
+mod client;
+
+mod server;
+
+mod msgpack;
+
+mod key;

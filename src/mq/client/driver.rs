@@ -1,0 +1,180 @@
+//! The client's thread.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+use std::task::{Context, Poll, Waker};
+use std::time::{Duration, Instant};
+
+use futures_util::future::BoxFuture;
+use futures_util::stream::FuturesUnordered;
+use futures_util::{FutureExt, StreamExt};
+
+use super::link::Link;
+use super::{Answer, Inbox, Unsent};
+use crate::mq::protocol::msgpack::{self, Token};
+use crate::mq::protocol::reply;
+use crate::mq::transport::{Sent, Signal};
+use crate::runtime::metrics::Counter;
+use crate::runtime::units::format_duration;
+use crate::runtime::{Guard, Status, threads};
+
+/// Replies that are read before anything else gets a turn.
+const BATCH: usize = 256;
+
+pub struct Driver {
+    /// Each supervises one request, and gives its uid when the request has ended for any reason.
+    requests: FuturesUnordered<BoxFuture<'static, u64>>,
+    /// Calls stay here while there is no connection, so one that ends meanwhile is never sent.
+    unsent: BTreeMap<u64, (Instant, Unsent)>,
+    sent: HashMap<u64, Answer>,
+    next_uid: u64,
+    link: Link,
+    down_since: Instant,
+    connect_timeout: Duration,
+    inbox: Arc<Inbox>,
+    signal: Arc<Signal>,
+    disconnects: Counter,
+    ignored: Counter,
+    guard: Guard,
+}
+
+impl Driver {
+    pub fn new(guard: Guard, link: Link, inbox: Arc<Inbox>, signal: Arc<Signal>, connect_timeout: Duration) -> Self {
+        let metrics = &guard.scope().runtime().metrics;
+        Self {
+            requests: FuturesUnordered::new(),
+            unsent: BTreeMap::new(),
+            sent: HashMap::new(),
+            next_uid: 0,
+            link,
+            down_since: Instant::now(),
+            connect_timeout,
+            inbox,
+            signal,
+            disconnects: metrics.counter("ferry_mq_disconnects_total", "Connections that clients have lost.", &[]),
+            ignored: metrics.counter("ferry_mq_ignored_replies_total", "Replies that answered no waiting call.", &[]),
+            guard,
+        }
+    }
+
+    pub fn run(mut self) {
+        let tokio = self.guard.scope().runtime().tokio.clone();
+        let _timers = tokio.enter();
+        threads::non_blocking(|| self.serve());
+        // Close does not wait for a name lookup inside libzmq.
+        let context = self.link.close();
+        drop(self);
+        drop(context);
+    }
+
+    fn serve(&mut self) {
+        let waker = Waker::from(self.signal.clone());
+        let mut monitor_readable = false;
+        loop {
+            let closing = self.guard.scope().is_closed();
+            self.take_new_calls();
+            self.supervise(&waker);
+            if closing && self.requests.is_empty() {
+                return;
+            }
+            if !self.link.update(monitor_readable) || !self.send() {
+                self.disconnect();
+            }
+            let mut busy = self.receive();
+            let mut deadline = self.link.next_attempt();
+            match self.link.socket() {
+                Some(socket) => busy |= !self.unsent.is_empty() && socket.is_ready(),
+                None => deadline = deadline.into_iter().chain(self.expire_unsent()).min(),
+            }
+            self.supervise(&waker);
+            let timeout = deadline.map(|at| at.saturating_duration_since(Instant::now()));
+            monitor_readable = self.signal.wait(self.link.fds(), if busy { Some(Duration::ZERO) } else { timeout });
+        }
+    }
+
+    fn take_new_calls(&mut self) {
+        let calls = self.inbox.lock().as_mut().map(std::mem::take).unwrap_or_default();
+        let now = Instant::now();
+        for (unsent, work) in calls {
+            let uid = self.next_uid;
+            self.next_uid += 1;
+            self.unsent.insert(uid, (now, unsent));
+            self.requests.push(work.map(move |()| uid).boxed());
+        }
+    }
+
+    fn supervise(&mut self, waker: &Waker) {
+        while let Poll::Ready(Some(uid)) = self.requests.poll_next_unpin(&mut Context::from_waker(waker)) {
+            self.unsent.remove(&uid);
+            self.sent.remove(&uid);
+        }
+    }
+
+    /// False if the connection broke.
+    fn send(&mut self) -> bool {
+        let Some(socket) = self.link.socket() else { return true };
+        while let Some(mut first) = self.unsent.first_entry() {
+            let (uid, (_, call)) = (*first.key(), first.get_mut());
+            let outcome = socket.send(&msgpack::pack([Token::Int(uid.into())]), &mut call.frames, &mut call.charge);
+            if outcome == Sent::Full {
+                break;
+            }
+            self.sent.insert(uid, first.remove().1.answer);
+            if outcome == Sent::Lost {
+                return false;
+            }
+        }
+        true
+    }
+
+    /// True if there may be more to read.
+    fn receive(&mut self) -> bool {
+        let Some(socket) = self.link.socket() else { return false };
+        for _ in 0..BATCH {
+            let Some(frames) = socket.receive() else { return false };
+            match reply::call_of(&frames).and_then(|uid| self.sent.remove(&uid)) {
+                Some(answer) => drop(answer.send(Ok(frames))),
+                None => self.ignored.inc(),
+            }
+        }
+        true
+    }
+
+    fn disconnect(&mut self) {
+        // A server may answer and then close.
+        while !self.sent.is_empty() && !self.guard.scope().is_closed() && self.receive() {}
+        if self.link.socket().is_some() {
+            log::info!("lost the connection to {}", self.guard.scope().name());
+            self.disconnects.inc();
+            self.down_since = Instant::now();
+        }
+        self.link.reset();
+        for (_, answer) in self.sent.drain() {
+            let why = "the connection ended before the reply came, so the call may have run (the server went away, \
+                       or a frame was far above the receiver's max_message)";
+            drop(answer.send(Err(Status::Unavailable.error(why))));
+        }
+    }
+
+    /// Fails the calls that have waited too long for a connection, and returns when the next will have.
+    fn expire_unsent(&mut self) -> Option<Instant> {
+        loop {
+            let first = self.unsent.first_entry()?;
+            let deadline = first.get().0.max(self.down_since) + self.connect_timeout;
+            if deadline > Instant::now() {
+                return Some(deadline);
+            }
+            let limit = format_duration(self.connect_timeout);
+            let why = format!("no connection within {limit} (option connect_timeout), so the call was not sent");
+            drop(first.remove().1.answer.send(Err(Status::Unavailable.error(why))));
+        }
+    }
+}
+
+impl Drop for Driver {
+    fn drop(&mut self) {
+        // Calls that were admitted as the client closed still have to complete.
+        let late = self.inbox.lock().take().unwrap_or_default();
+        late.into_iter().for_each(|(_, work)| drop(self.guard.scope().runtime().tokio.spawn(work)));
+    }
+}

@@ -1,0 +1,208 @@
+//! Reads requests, checks them and queues them for their handlers, and sends the replies. It never runs a handler.
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
+
+use super::call::Envelope;
+use super::outbox::{CLOSING, Outbox, Outgoing, Peer};
+use super::pool::{Pool, Task};
+use super::{Call, Handler, Listener};
+use crate::mq::budget::{Budget, Charge, Quota};
+use crate::mq::protocol::reply::ErrorForm;
+use crate::mq::protocol::{Id, Type};
+use crate::mq::transport::{Frame, Sent};
+use crate::runtime::metrics::{Counter, Gauge};
+use crate::runtime::{Result, Status};
+
+/// Requests that are read before anything else gets a turn.
+const BATCH: usize = 256;
+/// A uid is echoed without being read, so it needs a limit of its own.
+const MAX_UID: usize = 64;
+const WARNING_INTERVAL: Duration = Duration::from_secs(10);
+
+pub enum Lane {
+    Inline(Quota),
+    Pool(usize),
+}
+
+pub struct Route {
+    pub kind: Type<'static>,
+    pub payload_count: usize,
+    pub lane: Lane,
+    pub handler: Handler,
+}
+
+/// Counts a kind of message that is thrown away, and warns of it now and then.
+struct Drops {
+    counter: Counter,
+    warned: Option<Instant>,
+}
+
+impl Drops {
+    fn new(outbox: &Outbox, reason: &str) -> Self {
+        let (name, help) = ("ferry_mq_dropped_messages_total", "Messages that servers could not answer or deliver.");
+        Self { counter: outbox.scope.runtime().metrics.counter(name, help, &[("reason", reason)]), warned: None }
+    }
+
+    fn add(&mut self, outbox: &Outbox, what: &str) {
+        self.counter.inc();
+        if self.warned.is_none_or(|at| at.elapsed() >= WARNING_INTERVAL) {
+            log::warn!("{} dropped {what}", outbox.scope.name());
+            self.warned = Some(Instant::now());
+        }
+    }
+}
+
+pub struct Router {
+    /// Calls for inline handlers, in order of arrival.
+    pub inline: VecDeque<Task>,
+    listener: Listener,
+    routes: HashMap<Id<'static>, Arc<Route>>,
+    pools: Vec<Pool>,
+    peers: HashMap<Vec<u8>, Arc<Peer>>,
+    outbox: Arc<Outbox>,
+    closing: bool,
+    queued_bytes: Gauge,
+    malformed: Drops,
+    unread: Drops,
+    gone: Drops,
+}
+
+impl Router {
+    pub(super) fn new(
+        listener: Listener,
+        routes: HashMap<Id<'static>, Arc<Route>>,
+        pools: Vec<Pool>,
+        outbox: Arc<Outbox>,
+        queued_bytes: Gauge,
+    ) -> Self {
+        let [malformed, unread, gone] = ["malformed", "unread", "gone"].map(|reason| Drops::new(&outbox, reason));
+        let (inline, peers) = (VecDeque::new(), HashMap::new());
+        Self { inline, listener, routes, pools, peers, outbox, closing: false, queued_bytes, malformed, unread, gone }
+    }
+
+    /// Sends what is waiting and reads what has come. If nothing has, and `idle` agrees, it waits for a change.
+    pub fn turn(&mut self, idle: impl FnOnce(&Self) -> bool) {
+        self.outbox.signal.lower();
+        if !self.closing && self.outbox.scope.is_closed() {
+            self.closing = true;
+            self.pools.iter().for_each(Pool::stop);
+            self.inline.drain(..).for_each(|task| task.call.abandon(Status::Unavailable, CLOSING));
+        }
+        self.send(self.outbox.take());
+        if self.receive() == 0 && idle(self) {
+            self.outbox.signal.wait([Some(self.listener.socket.fd()), None], None);
+        }
+    }
+
+    /// True once the server is closing and no pool handler is left running.
+    pub fn is_finished(&self) -> bool {
+        self.closing && self.pools.iter().all(Pool::has_stopped)
+    }
+
+    /// Sends the last replies.
+    pub fn finish(&mut self) {
+        // What has already arrived gets its refusal too, but a client that keeps sending cannot hold up close.
+        (0..self.outbox.settings.queue_size.div_ceil(BATCH)).find(|_| self.receive() < BATCH);
+        self.send(self.outbox.close());
+    }
+
+    fn send(&mut self, replies: Vec<Outgoing>) {
+        for Outgoing { peer, mut frames, mut charge } in replies {
+            match self.listener.socket.send(&peer.identity, &mut frames, &mut charge) {
+                Sent::Queued => {}
+                Sent::Full => {
+                    self.unread.add(&self.outbox, "a reply to a client that is not reading (option queue_size)")
+                }
+                Sent::Lost => self.gone.add(&self.outbox, "a reply to a client that has gone"),
+            }
+        }
+    }
+
+    fn receive(&mut self) -> usize {
+        (0..BATCH).map_while(|_| self.listener.socket.receive().map(|frames| self.accept(frames))).count()
+    }
+
+    fn accept(&mut self, frames: Vec<Frame>) {
+        let Some(id) = frames.get(2).and_then(|frame| Id::read(frame)).filter(|_| frames[1].len() <= MAX_UID) else {
+            return self.malformed.add(&self.outbox, "a message without a valid uid and type");
+        };
+        let dialect = self.outbox.settings.dialect;
+        let (peer, form) = (self.peer(&frames[0]), ErrorForm::choose(dialect, &id));
+        let kind = dialect.identify(id.clone());
+        match self.admit(&peer, &kind, &frames[3..]) {
+            Ok((route, queue, charges)) => {
+                let call = Call::new(Envelope { peer, frames, form }, route.kind.clone(), self.outbox.clone(), charges);
+                let call = Arc::new(call);
+                match route.lane {
+                    Lane::Inline(_) => self.inline.push_back(Task { route, call }),
+                    Lane::Pool(pool) => self.pools[pool].queues[queue].push(Task { route, call }),
+                }
+            }
+            Err(error) => {
+                // A client of another release might take this dialect's failure for a success, or die of it.
+                let (form, error) = match dialect.mistaken_for(&id, &frames[3..]) {
+                    Some(other) if matches!(error.status, Status::Invalid | Status::Unsupported) => {
+                        let hint =
+                            format!("the call looks like LMCache {other}, but the server's dialect is {dialect}");
+                        self.malformed.add(&self.outbox, &format!("a call: {hint}"));
+                        (ErrorForm::Aside, error.context(hint))
+                    }
+                    _ => (form, error),
+                };
+                let _ = self.outbox.fail(&peer, &frames, form, &kind, &error);
+            }
+        }
+    }
+
+    /// The request's route, its queue within a pool, and its room there.
+    fn admit(&mut self, peer: &Peer, kind: &Type, payloads: &[Frame]) -> Result<(Arc<Route>, usize, (Charge, Charge))> {
+        if self.closing {
+            return Err(Status::Unavailable.error(CLOSING));
+        }
+        let routes: &HashMap<Id, _> = &self.routes;
+        let route = routes.get(&kind.id).cloned();
+        let route = route.ok_or_else(|| Status::Unsupported.error(format!("there is no handler for {kind}")))?;
+        let size = payloads.iter().map(|payload| payload.len()).sum();
+        kind.expect_count(route.payload_count, payloads.len())?;
+        self.outbox.settings.check_size("the call", size)?;
+        kind.check_payloads(payloads)?;
+        let (queue, charges) = match &route.lane {
+            Lane::Inline(quota) => (0, quota.admit(size)?),
+            Lane::Pool(pool) => {
+                let queue = *peer.workers[*pool].get_or_init(|| self.least_used(*pool));
+                (queue, self.pools[*pool].queues[queue].quota.admit(size)?)
+            }
+        };
+        Ok((route, queue, charges))
+    }
+
+    /// The queue with the fewest clients, and among those the fewest calls.
+    fn least_used(&mut self, pool: usize) -> usize {
+        self.forget_departed();
+        let queues = &self.pools[pool].queues;
+        let mut clients = vec![0usize; queues.len()];
+        self.peers.values().filter_map(|peer| peer.workers[pool].get()).for_each(|queue| clients[*queue] += 1);
+        (0..queues.len()).min_by_key(|queue| (clients[*queue], queues[*queue].quota.calls())).unwrap_or(0)
+    }
+
+    fn peer(&mut self, identity: &[u8]) -> Arc<Peer> {
+        if let Some(peer) = self.peers.get(identity) {
+            return peer.clone();
+        }
+        self.forget_departed();
+        let peer = Arc::new(Peer {
+            identity: identity.to_vec(),
+            unread: Budget::new(self.outbox.settings.queue_bytes, &self.queued_bytes),
+            workers: self.pools.iter().map(|_| OnceLock::new()).collect(),
+        });
+        self.peers.insert(identity.to_vec(), peer.clone());
+        peer
+    }
+
+    /// A client that has gone is remembered until its calls have ended.
+    fn forget_departed(&mut self) {
+        self.peers.retain(|identity, peer| Arc::strong_count(peer) > 1 || self.listener.socket.has_peer(identity));
+    }
+}
