@@ -24,7 +24,9 @@ def main() -> None:
             return lambda: figures(*command, "client", url, env=env)
 
         python = lmcache.command(ROOT / "benches" / "mq" / "lmcache_bench.py")
-        ferry, original, bare = take_turns(*map(contender, ([program, "ferry"], python, [program, "bare"])))
+        ferry, original, bare = take_turns(
+            contender([program, "ferry"]), contender(python), contender([program, "bare"])
+        )
 
     report("64 in flight", "calls/s", ferry["calls"], "LMCache 0.4.4", original["calls"], at_least=10)
     report("median round trip", "µs", ferry["median_us"], "LMCache 0.4.4", original["median_us"], at_most=0.6)

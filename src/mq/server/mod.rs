@@ -72,11 +72,12 @@ struct Listener {
 impl Server {
     pub fn open(runtime: &Arc<Scope>, url: &str, mut options: Options) -> Result<Self> {
         let linger = options.duration("linger", Duration::from_secs(1))?;
+        let max_unread = options.count("max_unread", 65536, 16..=1 << 24)?;
         let settings = Settings::finish(options)?;
         let endpoint = Endpoint::parse(url)?;
         let _open = runtime.enter()?;
         let context = new_context()?;
-        let mut socket = Socket::router(&context, &settings, linger)?;
+        let mut socket = Socket::router(&context, &settings, linger, max_unread)?;
         let (url, claim) =
             endpoint.bind(&mut socket, &context).map_err(|error| error.context(format_args!("binding {endpoint}")))?;
         let listener = Listener { _claim: claim, socket, _context: context };

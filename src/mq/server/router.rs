@@ -113,7 +113,7 @@ impl Router {
             match self.listener.socket.send(&peer.identity, &mut frames, &mut charge) {
                 Sent::Queued => {}
                 Sent::Full => {
-                    self.unread.add(&self.outbox, "a reply to a client that is not reading (option queue_size)")
+                    self.unread.add(&self.outbox, "a reply to a client that is not reading (option max_unread)")
                 }
                 Sent::Lost => self.gone.add(&self.outbox, "a reply to a client that has gone"),
             }

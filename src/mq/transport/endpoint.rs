@@ -98,9 +98,9 @@ fn is_host(host: &str) -> bool {
     }
 }
 
-/// The bundled libzmq binds addresses and interfaces, but not names such as `localhost`.
+/// The bundled libzmq binds addresses, but not names such as `localhost`.
 fn local_address(host: &str, port: u16) -> Option<SocketAddr> {
-    if host == "*" || host.starts_with('[') || std::path::Path::new("/sys/class/net").join(host).exists() {
+    if host == "*" || host.starts_with('[') {
         return None;
     }
     (host, port).to_socket_addrs().ok()?.find(SocketAddr::is_ipv4)

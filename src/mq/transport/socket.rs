@@ -20,8 +20,8 @@ pub type Frame = zmq::Message;
 const COPY_LIMIT: usize = 1024;
 /// One more than an identity, a uid, a type and the payloads, so that a message with too many stays too long.
 const MAX_FRAMES: usize = MAX_PAYLOADS + 4;
-/// The messages that libzmq holds from one peer before it stops reading.
-const RECEIVE_QUEUE: i32 = 1024;
+/// The messages that libzmq holds from one peer before it stops reading, and for a server before calls wait with us.
+const PIPE_SIZE: i32 = 1024;
 
 /// Each handle has its own context, so that a slow name lookup delays no other, and close leaves nothing behind.
 pub fn new_context() -> Result<zmq::Context> {
@@ -57,8 +57,9 @@ impl Socket {
         Ok(socket)
     }
 
-    pub fn router(context: &zmq::Context, settings: &Settings, linger: Duration) -> Result<Self> {
+    pub fn router(context: &zmq::Context, settings: &Settings, linger: Duration, max_unread: usize) -> Result<Self> {
         let socket = Self::new(context, zmq::ROUTER, settings, linger)?;
+        socket.inner.set_sndhwm(max_unread as i32).map_err(failed)?;
         // Otherwise a reply that cannot be queued vanishes without a word.
         socket.inner.set_router_mandatory(true).and(socket.inner.set_backlog(1024)).map_err(failed)?;
         Ok(socket)
@@ -71,9 +72,8 @@ impl Socket {
             inner.set_linger(linger.as_millis().try_into().unwrap_or(i32::MAX))?;
             // libzmq can only hang up on a frame that is too large, so one that is a little over is let in and answered.
             inner.set_maxmsgsize(2 * settings.max_message as i64)?;
-            // A sender learns of progress only at each half of its limit, and a failure can take two messages.
-            inner.set_sndhwm(4 * settings.queue_size.max(256) as i32)?;
-            inner.set_rcvhwm(RECEIVE_QUEUE)?;
+            inner.set_sndhwm(PIPE_SIZE)?;
+            inner.set_rcvhwm(PIPE_SIZE)?;
             inner.get_fd()
         };
         Ok(Self { fd: configure().map_err(failed)?, inner })
@@ -85,7 +85,7 @@ impl Socket {
         let c_address = CString::new(address).map_err(|_| Error::invalid("the URL holds a NUL"))?;
         sys::bind(&mut self.inner, &c_address).map_err(|error| match error.raw_os_error() {
             Some(libc::EADDRINUSE) => Status::Conflict.error("the address is in use"),
-            Some(libc::ENODEV | libc::EADDRNOTAVAIL) => Error::invalid("this machine has no such address or interface"),
+            Some(libc::ENODEV | libc::EADDRNOTAVAIL) => Error::invalid("this machine has no such address"),
             _ => error.into(),
         })?;
         Ok(self.inner.get_last_endpoint().map_err(failed)?.unwrap_or_else(|_| address.to_owned()))
