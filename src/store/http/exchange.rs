@@ -22,11 +22,18 @@ use crate::memory::FRAME;
 use crate::runtime::units::{format_duration, format_size};
 use crate::runtime::{Error, Result, Retry, Status, causes};
 
+const BATCH: u64 = FRAME;
+/// A batch that takes longer than this to fill is given up on, so that a slow server does not look stalled.
+const BATCH_WAIT: Duration = Duration::from_millis(50);
+/// More than TLS can have taken from the socket and not yet passed on.
+const UNSEEN: u64 = 64 << 10;
+
 pub(super) struct Connection {
     sender: http1::SendRequest<Payload>,
     /// `None` once the connection has ended.
     driver: Option<Box<http1::Connection<TokioIo<Socket>, Payload>>>,
     activity: Arc<Activity>,
+    batching: bool,
 }
 
 impl Connection {
@@ -34,11 +41,12 @@ impl Connection {
         let activity = socket.activity.clone();
         let handshake = http1::Builder::new().max_buf_size(FRAME as usize).handshake(TokioIo::new(socket));
         let (sender, driver) = handshake.await.map_err(transport_error)?;
-        Ok(Self { sender, driver: Some(Box::new(driver)), activity })
+        Ok(Self { sender, driver: Some(Box::new(driver)), activity, batching: false })
     }
 
     /// True if it is open, between requests, and holds nothing of the last one.
     pub fn is_reusable(&mut self) -> bool {
+        self.set_batching(false);
         self.drive(&mut Context::from_waker(Waker::noop()));
         self.driver.is_some() && self.sender.is_ready() && !self.activity.write_blocked.load(Relaxed)
     }
@@ -60,7 +68,24 @@ impl Connection {
                 Poll::Pending => stall.poll(cx, &self.activity).map(Err),
             }
         });
-        Ok(response.await?.map(|body| Download { body, connection: Some((self, origin)), client, stall, ended: false }))
+        Ok(response.await?.map(|body| Download {
+            body,
+            connection: Some((self, origin)),
+            client,
+            stall,
+            may_batch: true,
+            ended: false,
+        }))
+    }
+
+    /// While it is on, the kernel wakes us only when `BATCH` bytes have arrived, not for each packet or TLS record.
+    fn set_batching(&mut self, on: bool) {
+        if self.driver.is_some() && std::mem::replace(&mut self.batching, on) != on {
+            let bytes = if on { BATCH as libc::c_int } else { 1 };
+            let (value, len) = ((&raw const bytes).cast(), size_of_val(&bytes) as libc::socklen_t);
+            // SAFETY: the driver keeps the descriptor open, and `value` points at `len` bytes.
+            unsafe { libc::setsockopt(self.activity.fd, libc::SOL_SOCKET, libc::SO_RCVLOWAT, value, len) };
+        }
     }
 
     /// hyper passes the connection's errors on to the response or its body, so they are not needed here.
@@ -71,6 +96,7 @@ impl Connection {
     }
 }
 
+/// Tells how long a connection has been silent.
 struct Stall {
     patience: Duration,
     events: u64,
@@ -79,22 +105,26 @@ struct Stall {
 }
 
 impl Stall {
-    /// The timer is moved only when it fires, not for each frame.
-    fn poll(&mut self, cx: &mut Context<'_>, activity: &Activity) -> Poll<Error> {
+    /// Ready once the connection has been silent for `limit`. The timer is not moved for each frame.
+    fn poll_silence(&mut self, cx: &mut Context<'_>, activity: &Activity, limit: Duration) -> Poll<()> {
         let events = activity.events.load(Relaxed);
         if events != self.events {
             (self.events, self.since) = (events, Instant::now());
         }
-        loop {
-            ready!(self.timer.as_mut().poll(cx));
-            let deadline = self.since + self.patience;
+        let deadline = self.since + limit;
+        while self.timer.deadline() > deadline || self.timer.as_mut().poll(cx).is_ready() {
             if deadline <= Instant::now() {
-                let text =
-                    format!("the server was silent for {} (option stall_timeout)", format_duration(self.patience));
-                return Poll::Ready(Status::Timeout.error(text).with_retry(Retry::Backoff));
+                return Poll::Ready(());
             }
             self.timer.as_mut().reset(deadline);
         }
+        Poll::Pending
+    }
+
+    fn poll(&mut self, cx: &mut Context<'_>, activity: &Activity) -> Poll<Error> {
+        ready!(self.poll_silence(cx, activity, self.patience));
+        let text = format!("the server was silent for {} (option stall_timeout)", format_duration(self.patience));
+        Poll::Ready(Status::Timeout.error(text).with_retry(Retry::Backoff))
     }
 }
 
@@ -104,6 +134,7 @@ pub struct Download {
     connection: Option<(Connection, Origin)>,
     client: Arc<Client>,
     stall: Stall,
+    may_batch: bool,
     ended: bool,
 }
 
@@ -142,7 +173,20 @@ impl Stream for Download {
                 return Poll::Ready(None);
             }
             Poll::Ready(Some(Err(error))) => transport_error(error).with_retry(Retry::Backoff),
-            Poll::Pending => ready!(this.stall.poll(cx, &connection.activity)),
+            Poll::Pending => {
+                let left = this.body.size_hint().lower();
+                this.may_batch = this.may_batch
+                    && left >= BATCH + UNSEEN
+                    && this
+                        .stall
+                        .poll_silence(cx, &connection.activity, BATCH_WAIT.min(this.stall.patience / 2))
+                        .is_pending();
+                connection.set_batching(this.may_batch);
+                if this.may_batch {
+                    return Poll::Pending;
+                }
+                ready!(this.stall.poll(cx, &connection.activity))
+            }
         };
         this.connection = None;
         Poll::Ready(Some(Err(error)))

@@ -1,6 +1,7 @@
 //! A plain or TLS stream that reports its activity, so that a slow peer can be told from a stalled one.
 
 use std::io::{self, IoSlice};
+use std::os::fd::{AsRawFd, RawFd};
 use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -9,11 +10,13 @@ use std::task::{Context, Poll};
 
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
-pub trait Stream: AsyncRead + AsyncWrite + Send {}
-impl<T: AsyncRead + AsyncWrite + Send> Stream for T {}
+pub trait Stream: AsyncRead + AsyncWrite + AsRawFd + Send {}
+impl<T: AsyncRead + AsyncWrite + AsRawFd + Send> Stream for T {}
 
-#[derive(Default)]
+/// The part of a socket that stays within reach once hyper owns it.
 pub struct Activity {
+    /// Open for as long as the socket exists.
+    pub fd: RawFd,
     /// Goes up with each read or write that completes.
     pub events: AtomicU64,
     /// The last write could not go ahead, so hyper still holds bytes of a request.
@@ -27,7 +30,8 @@ pub struct Socket {
 
 impl Socket {
     pub fn new(stream: impl Stream + 'static) -> Self {
-        Self { stream: Box::pin(stream), activity: Arc::default() }
+        let activity = Activity { fd: stream.as_raw_fd(), events: 0.into(), write_blocked: false.into() };
+        Self { stream: Box::pin(stream), activity: Arc::new(activity) }
     }
 }
 

@@ -1,16 +1,16 @@
 //! TLS for clients: which roots to trust, and the handshake.
 
+mod stream;
+
 use std::sync::{Arc, OnceLock};
 
 use rustls::client::WantsClientCert;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, ServerName};
 use rustls::{ClientConfig, ConfigBuilder, RootCertStore};
-use tokio::io::BufReader;
 use tokio::net::TcpStream;
-use tokio_rustls::TlsConnector;
 
-use super::socket::Stream;
+use self::stream::TlsStream;
 use crate::runtime::{Error, Result, Status};
 
 /// A configuration that trusts `ca_bundle`, or else the system's roots. It reads files and the environment.
@@ -45,16 +45,16 @@ fn system_roots() -> &'static RootCertStore {
     })
 }
 
-pub(super) struct Tls(TlsConnector);
+pub(super) struct Tls(Arc<ClientConfig>);
 
 impl Tls {
     pub fn new(ca_bundle: Option<String>) -> Result<Self> {
-        Ok(Self(Arc::new(client_config(ca_bundle.as_deref())?.with_no_client_auth()).into()))
+        Ok(Self(Arc::new(client_config(ca_bundle.as_deref())?.with_no_client_auth())))
     }
 
-    pub async fn connect(&self, host: &str, tcp: TcpStream) -> Result<impl Stream + use<>> {
+    pub async fn connect(&self, host: &str, tcp: TcpStream) -> Result<TlsStream> {
         let name = ServerName::try_from(host.to_owned()).map_err(|error| Error::invalid(error.to_string()))?;
-        self.0.connect(name, BufReader::with_capacity(128 << 10, tcp)).await.map_err(|error| {
+        TlsStream::connect(self.0.clone(), name, tcp).await.map_err(|error| {
             match error.get_ref().and_then(|cause| cause.downcast_ref()) {
                 Some(rustls::Error::InvalidCertificate(_)) => Status::Unavailable
                     .error(format!("TLS: {error} (for a private authority, set the option ca_bundle)")),
