@@ -5,3 +5,8 @@ foreach(source ${sources})
   add_executable(${name} ${source})
   target_link_libraries(${name} PRIVATE Ferry::ferry Threads::Threads ${CMAKE_DL_LIBS})
 endforeach()
+
+add_executable(dlopen_host dlopen_host.c)
+target_link_libraries(dlopen_host PRIVATE Ferry::headers ${CMAKE_DL_LIBS})
+set_target_properties(dlopen_host PROPERTIES BUILD_RPATH ${PROJECT_BINARY_DIR}/lib)
+add_dependencies(dlopen_host ferry_cargo)
