@@ -123,15 +123,15 @@ class _Listener(http.server.ThreadingHTTPServer):
 class Proxy:
     """Without an upstream port it is a plain mock, whose rule must answer everything."""
 
-    def __init__(self, upstream_port=None, rule=None):
-        self.upstream_port, self.rule, self.port = upstream_port, rule, free_port()
-        self.endpoint = f"http://127.0.0.1:{self.port}"
+    def __init__(self, upstream_port=None, rule=None, host="127.0.0.1", port=None):
+        self.upstream_port, self.rule, self.host, self.port = upstream_port, rule, host, port or free_port()
+        self.endpoint = f"http://{host}:{self.port}"
         self.seen, self.connections, self.lock = [], set(), threading.Lock()
         self.held, self.released = threading.Semaphore(0), threading.Event()
         self.start()
 
     def start(self):
-        self._listener = _Listener(("127.0.0.1", self.port), Exchange)
+        self._listener = _Listener((self.host, self.port), Exchange)
         self._listener.proxy = self
         threading.Thread(target=self._listener.serve_forever, args=[0.02], daemon=True).start()
 
