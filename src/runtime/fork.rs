@@ -1,15 +1,21 @@
 //! A forked child has our locks but none of our threads, so it must not touch either.
 
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::Once;
+use std::sync::atomic::{AtomicBool, Ordering};
 
-static OWNER: AtomicU32 = AtomicU32::new(0);
+static IN_CHILD: AtomicBool = AtomicBool::new(false);
 
 /// Marks this process as the one whose threads are about to start.
 pub fn claim() {
-    OWNER.store(std::process::id(), Ordering::Relaxed);
+    extern "C" fn mark_child() {
+        IN_CHILD.store(true, Ordering::Relaxed);
+    }
+    // A flag, because every export checks it and comparing process ids would cost each a system call.
+    static WATCH: Once = Once::new();
+    // SAFETY: the handler only sets a flag, and the library is never unloaded.
+    WATCH.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(mark_child)) });
 }
 
 pub fn in_child() -> bool {
-    let owner = OWNER.load(Ordering::Relaxed);
-    owner != 0 && owner != std::process::id()
+    IN_CHILD.load(Ordering::Relaxed)
 }
