@@ -41,6 +41,7 @@ pub struct Kv {
     sizes: Sizes,
     breaker: Arc<Breaker>,
     verify: bool,
+    require_checksum: bool,
     verified: Counter,
     unverified: Counter,
 }
@@ -57,12 +58,16 @@ impl Kv {
             sizes: Sizes::new(&mut options, metrics)?,
             breaker: Breaker::new(&scope, &engine, &mut options)?,
             verify: options.flag("verify", true)?,
+            require_checksum: options.flag("require_checksum", false)?,
             verified: reads("verified"),
             unverified: reads("unverified"),
             engine,
             scope: scope.clone(),
         };
         options.finish()?;
+        if kv.require_checksum && !kv.verify {
+            return Err(Error::invalid("option require_checksum needs verify=true"));
+        }
         Ok(kv)
     }
 
@@ -138,9 +143,13 @@ impl Kv {
             }
         };
         let read = object.read(Read { range: 0..room, pinned: None, verify: self.verify }, accept);
-        let result = self.breaker.watch(&job, read).await.map(|fetched| {
+        let result = self.breaker.watch(&job, read).await.and_then(|fetched| {
+            if self.require_checksum && !fetched.verified {
+                let cause = "it has no checksum that Ferry can check, and require_checksum is set";
+                return Err(Status::Corrupt.error(format!("get {}: {cause}", object.url())));
+            }
             if fetched.verified { &self.verified } else { &self.unverified }.inc();
-            fetched.bytes
+            Ok(fetched.bytes)
         });
         self.sizes.learn(key, asked, &result);
         result
