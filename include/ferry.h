@@ -223,6 +223,27 @@
 // `data` and `len`, of the extension type in `integer`. LMCache's IPC wrappers are of type 1.
 #define FERRY_MSGPACK_EXTENSION 9
 
+// A worker that does prefill.
+#define FERRY_ROLE_CONTEXT 0
+
+// A worker that does decoding.
+#define FERRY_ROLE_GENERATION 1
+
+// A key-value store with TTLs and watches, for service discovery. See docs/cluster.md.
+//
+// Keys, prefixes and values are UTF-8 with a length, and may hold NUL. A key has 1 to 16,384 bytes. A missing key
+// gives NOT_FOUND, and an unreachable store UNAVAILABLE or TIMEOUT; an empty value or listing is OK.
+typedef struct ferry_cluster ferry_cluster;
+
+// Follows the workers of a TensorRT-LLM cluster.
+typedef struct ferry_cluster_router ferry_cluster_router;
+
+// One reader's view of the keys under a prefix. It outlasts any outage of its store.
+typedef struct ferry_cluster_watch ferry_cluster_watch;
+
+// A worker's place in a TensorRT-LLM cluster.
+typedef struct ferry_cluster_worker ferry_cluster_worker;
+
 // The files under one URL, such as s3://bucket/prefix or file:///dir. Paths are relative to it, and taken exactly.
 typedef struct ferry_fs ferry_fs;
 
@@ -380,6 +401,34 @@ typedef struct {
   // 0.5.7 only. 0 is written as 1.
   int64_t num_kv_readers;
 } ferry_mq_key;
+
+// A request that reached your own HTTP server. Zero it and set `struct_size`. Its strings may hold any bytes.
+typedef struct {
+  uint32_t struct_size;
+  // Must be 0.
+  uint32_t reserved;
+  const char *method;
+  // The path and query, not decoded, and without any prefix that you mount them under: "/get?key=a%2Fb".
+  const char *target;
+  // The value of that header, or NULL.
+  const char *content_type;
+  // The value of that header, or NULL.
+  const char *authorization;
+  const void *body;
+  size_t body_len;
+} ferry_cluster_http_request;
+
+// A worker that joined or left. Zero it and set `struct_size`. Its strings live as long as the request.
+typedef struct {
+  uint32_t struct_size;
+  // FERRY_ENTRY_PRESENT if it joined, FERRY_ENTRY_DELETED if it left.
+  uint32_t kind;
+  // A FERRY_ROLE_ value.
+  uint32_t role;
+  uint32_t port;
+  const char *host;
+  const char *worker_id;
+} ferry_cluster_event;
 
 #ifdef __cplusplus
 extern "C" {
@@ -687,6 +736,152 @@ ferry_status ferry_mq_key_write(const ferry_mq_key *key,
 // Decodes a key of either dialect; CORRUPT if it is none. Its strings point into `data`, and its tokens are copied to
 // `tokens`. If those do not fit it gives SIZE_MISMATCH, and still sets every field but `key->tokens`.
 ferry_status ferry_mq_key_read(const void *data, size_t len, ferry_mq_key *key, uint32_t *tokens, size_t capacity);
+
+// Opens a client of `http://host:port`, `https://host:port` or `etcd://a:2379,b:2379`. The store need not be up yet.
+ferry_status ferry_cluster_open(ferry_runtime *runtime,
+                                const char *url,
+                                const char *const *options,
+                                ferry_cluster **out);
+
+// Makes a store in this process, and serves it on `url`: `http://IP:port` or `https://IP:port`, where port 0 picks a
+// free one. With a NULL `url` it does not listen; see ferry_cluster_answer. An address other than loopback gives
+// INVALID without the option `token` or `allow_unauthenticated`.
+ferry_status ferry_cluster_serve(ferry_runtime *runtime,
+                                 const char *url,
+                                 const char *const *options,
+                                 ferry_cluster **out);
+
+// The store's URL. A server's has the port that it bound, and is empty if it does not listen.
+ferry_status ferry_cluster_url(const ferry_cluster *cluster, char *buffer, size_t capacity, size_t *len);
+
+// Writes a key, which expires after `ttl_ms`, or never if that is 0 or less. The value is copied. With
+// FERRY_FLAG_CREATE_ONLY, a key that exists gives CONFLICT and keeps its value and TTL.
+ferry_status ferry_cluster_set(ferry_cluster *cluster,
+                               const char *key,
+                               size_t key_len,
+                               const char *value,
+                               size_t value_len,
+                               int64_t ttl_ms,
+                               const ferry_submit *submit,
+                               ferry_request **out);
+
+// Reads a key's value, which ferry_request_data then gives.
+ferry_status ferry_cluster_get(ferry_cluster *cluster,
+                               const char *key,
+                               size_t key_len,
+                               const ferry_submit *submit,
+                               ferry_request **out);
+
+// Removes a key, or gives NOT_FOUND.
+ferry_status ferry_cluster_delete(ferry_cluster *cluster,
+                                  const char *key,
+                                  size_t key_len,
+                                  const ferry_submit *submit,
+                                  ferry_request **out);
+
+// Makes a key expire `ttl_ms` from now, whatever its TTL was, or gives NOT_FOUND. With 0 or less it is deleted.
+ferry_status ferry_cluster_expire(ferry_cluster *cluster,
+                                  const char *key,
+                                  size_t key_len,
+                                  int64_t ttl_ms,
+                                  const ferry_submit *submit,
+                                  ferry_request **out);
+
+// Reads, at one moment, the keys that start with `prefix`, which may be empty. ferry_request_entries gives them in
+// byte order, each with its value as `data`. Takes FERRY_FLAG_KEYS_ONLY.
+ferry_status ferry_cluster_get_prefix(ferry_cluster *cluster,
+                                      const char *prefix,
+                                      size_t prefix_len,
+                                      const ferry_submit *submit,
+                                      ferry_request **out);
+
+// Also closes its watches, routers and workers, and a server's connections. Other keys stay until their TTLs end.
+ferry_status ferry_cluster_close(ferry_cluster *cluster);
+
+// Closes it, and frees the handle.
+void ferry_cluster_release(ferry_cluster *cluster);
+
+// Answers a request to the routes of a store that ferry_cluster_serve made. The request is copied. Even a malformed
+// one completes with OK: send ferry_cluster_http_status and ferry_request_data as application/json. Ferry's clients
+// watch with a long poll, which takes up to 5 seconds to complete.
+ferry_status ferry_cluster_answer(ferry_cluster *cluster,
+                                  const ferry_cluster_http_request *http,
+                                  const ferry_submit *submit,
+                                  ferry_request **out);
+
+// The HTTP status of the reply that ferry_cluster_answer made, or 0 if the request holds none.
+uint32_t ferry_cluster_http_status(const ferry_request *request);
+
+// Starts watching the keys that start with `prefix`, which may be empty.
+ferry_status ferry_cluster_watch_open(ferry_cluster *cluster,
+                                      const char *prefix,
+                                      size_t prefix_len,
+                                      const char *const *options,
+                                      ferry_cluster_watch **out);
+
+// Waits for the next batch of events, which ferry_request_entries gives. The first is a snapshot, and may be empty.
+// After it, FERRY_ENTRY_PRESENT is a key's new value, and FERRY_ENTRY_DELETED a removal with the last value.
+//
+// One request may wait at a time; a second gives BUSY. One that is cancelled or times out loses no event. An outage
+// that outlasts the option `report_after`, or a refusal, fails one request. The watch keeps trying, and the batch
+// after that, even if empty, says that the store is back.
+ferry_status ferry_cluster_watch_next(ferry_cluster_watch *watch, const ferry_submit *submit, ferry_request **out);
+
+// Stops watching. A request that is waiting completes with CANCELLED.
+ferry_status ferry_cluster_watch_close(ferry_cluster_watch *watch);
+
+// Closes it, and frees the handle.
+void ferry_cluster_watch_release(ferry_cluster_watch *watch);
+
+// Registers `host` and `port` in the cluster called `name`, which may be empty. That and the heartbeat happen in the
+// background, and are tried until they work, also after the record is lost. Routers call a worker as soon as it
+// appears, so open this once your server accepts connections.
+ferry_status ferry_cluster_worker_open(ferry_cluster *cluster,
+                                       const char *name,
+                                       uint32_t role,
+                                       const char *host,
+                                       uint32_t port,
+                                       const char *const *options,
+                                       ferry_cluster_worker **out);
+
+// The `worker_id` in its record.
+ferry_status ferry_cluster_worker_id(const ferry_cluster_worker *worker, char *buffer, size_t capacity, size_t *len);
+
+// OK while the last heartbeat that worked is less than a TTL old. Otherwise why the latest one failed, or PENDING if
+// none has, as at the start and after a pause. It does not wait.
+ferry_status ferry_cluster_worker_status(const ferry_cluster_worker *worker);
+
+// Nonzero stops the heartbeat, so that the record goes when its TTL ends. Zero beats at once, registering if need be.
+ferry_status ferry_cluster_worker_pause(ferry_cluster_worker *worker, int32_t paused);
+
+// Removes the record. If the store does not answer within the option `close_timeout`, it is left to expire.
+ferry_status ferry_cluster_worker_close(ferry_cluster_worker *worker);
+
+// Closes it, and frees the handle.
+void ferry_cluster_worker_release(ferry_cluster_worker *worker);
+
+// Starts following the cluster called `name`, which may be empty.
+ferry_status ferry_cluster_router_open(ferry_cluster *cluster,
+                                       const char *name,
+                                       const char *const *options,
+                                       ferry_cluster_router **out);
+
+// As ferry_cluster_watch_next, but the batch is of workers, and ferry_cluster_router_event reads it. Those that left
+// come first. An address has one worker at a time: when it registers anew, its old self leaves in the same batch.
+ferry_status ferry_cluster_router_next(ferry_cluster_router *router, const ferry_submit *submit, ferry_request **out);
+
+// Fills in `event` with number `i` of the batch that `request` brought back. Past the last one it gives NOT_FOUND.
+ferry_status ferry_cluster_router_event(const ferry_request *request, size_t i, ferry_cluster_event *event);
+
+// Nonzero if `role` has its minimum of workers (options `min_context` and `min_generation`), counting the batches that
+// have been handed out. The cluster is ready when both roles are.
+int32_t ferry_cluster_router_ready(const ferry_cluster_router *router, uint32_t role);
+
+// Stops following. A request that is waiting completes with CANCELLED.
+ferry_status ferry_cluster_router_close(ferry_cluster_router *router);
+
+// Closes it, and frees the handle.
+void ferry_cluster_router_release(ferry_cluster_router *router);
 
 #ifdef __cplusplus
 }  // extern "C"

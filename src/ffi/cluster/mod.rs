@@ -1,1 +1,9 @@
-//! The C ABI of cluster.
+mod store;
+
+mod mount;
+
+mod watch;
+
+mod worker;
+
+mod router;

@@ -1,0 +1,37 @@
+// Follows a TensorRT-LLM cluster, and prints a line as each worker joins or leaves and as readiness changes.
+#include <iostream>
+
+#include <ferry.hpp>
+
+int main(int argc, char **argv) try {
+  if (argc < 3) {
+    std::cerr << "usage: cluster_router URL NAME [STORE_OPTION=VALUE...]\n";
+    return 2;
+  }
+  ferry::Runtime runtime;
+  ferry::Cluster cluster(runtime, argv[1], std::vector<std::string>(argv + 3, argv + argc));
+  ferry::ClusterRouter router(cluster, argv[2]);
+
+  for (std::optional<bool> shown;;) {
+    ferry::Request batch = router.next();
+    const ferry::Status status = batch.wait();
+    if (status == FERRY_UNAVAILABLE || status == FERRY_TIMEOUT) {
+      // Keep routing to the workers that we know of. A later batch has whatever was missed.
+      std::cerr << "cluster_router: " << batch.item_error(0) << '\n';
+      continue;
+    }
+    batch.check();
+    for (const auto &event : ferry::ClusterRouter::events(batch)) {
+      std::cout << (event.joined ? "join " : "leave ")
+                << (event.role == ferry::Role::context ? "context " : "generation ") << event.host << ':' << event.port
+                << ' ' << event.worker_id << std::endl;
+    }
+    if (shown != router.ready()) {
+      shown = router.ready();
+      std::cout << (*shown ? "ready" : "not ready") << std::endl;
+    }
+  }
+} catch (const ferry::Error &error) {
+  std::cerr << "cluster_router: " << error.what() << '\n';
+  return 1;
+}
