@@ -68,7 +68,7 @@ impl Scope {
         self.service
     }
 
-    pub(super) fn default_timeout(&self) -> Option<Duration> {
+    pub fn default_timeout(&self) -> Option<Duration> {
         self.default_timeout
     }
 

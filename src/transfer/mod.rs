@@ -57,6 +57,11 @@ impl Engine {
         self.connections.limit()
     }
 
+    /// A read of at most this much is one request, and has one writer.
+    pub fn part_size(&self) -> u64 {
+        self.part_size
+    }
+
     /// `key` is relative to the URL that was opened.
     pub fn object(self: &Arc<Self>, key: &str, priority: u32) -> Result<Object> {
         let object = Object { engine: self.clone(), path: [&self.prefix, key].concat().into(), priority };
