@@ -5,7 +5,7 @@ PYTHON := $(VENV)/bin/python
 TOOLS := $(VENV)/requirements.txt
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 
-.PHONY: release dev demo test test-engines bench lint header tools
+.PHONY: release dev demo test test-engines bench package lint header tools
 
 # The release library and the examples, in build/.
 release: tools
@@ -32,6 +32,9 @@ test-engines: dev release
 # ONLY names some of benches/bench_*.py, as in `make bench ONLY=kv`.
 bench: release
 	FERRY_BUILD=build PYTHONPATH=tests $(PYTHON) benches/run.py $(ONLY)
+
+package: release
+	@$(PYTHON) packaging/package.py build build
 
 lint: tools
 	cargo fmt --check

@@ -64,7 +64,7 @@ def report(
     if at_least is not None:
         verdict = f"  (target at least {at_least:g}x: {'met' if ratio >= at_least else 'MISSED'})"
     if at_most is not None:
-        verdict = f"  (target at most {at_most:g}x: {'met' if ratio <= at_most else 'MISSED'})"
+        verdict = f"  (target at most {at_most:.3g}x: {'met' if ratio <= at_most else 'MISSED'})"
     print(f"{case}, {unit}: Ferry {_round(ferry)}, {peer_name} {_round(peer)}: {ratio:.2f}x{verdict}", flush=True)
     RESULTS.parent.mkdir(exist_ok=True)
     results = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}

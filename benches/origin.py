@@ -7,7 +7,7 @@ import sys
 import tempfile
 import urllib.request
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -57,23 +57,25 @@ def _access(endpoint: str) -> Arguments:
 
 
 @contextmanager
-def nginx(served: Files, tls: bool = False) -> Iterator[Arguments]:
+def nginx(served: Files, tls: bool = False, workers: int = 1) -> Iterator[Arguments]:
     """Serves the objects that exist now, as fast as it can. Yields the arguments that reach it."""
     port, folder = free_port(), served.root.parent / "nginx"
     checksums = "".join(f"/{BUCKET}/{path.stem} {path.read_text()};\n" for path in served.bucket.glob("*.crc"))
     access = _access(f"{'https' if tls else 'http'}://{'localhost' if tls else '127.0.0.1'}:{port}")
-    listen = f"listen 127.0.0.1:{port};"
+    listen = f"listen 127.0.0.1:{port} reuseport;"
     if tls:
         authority = Authority(folder)
         certificate, key = authority.issue("origin", "localhost")
         access["ca_bundle"] = authority.bundle
         # The cipher that S3 picks.
-        listen = f"""listen 127.0.0.1:{port} ssl; ssl_certificate {certificate}; ssl_certificate_key {key};
+        listen = f"""listen 127.0.0.1:{port} reuseport ssl; ssl_certificate {certificate}; ssl_certificate_key {key};
             ssl_protocols TLSv1.3; ssl_conf_command Ciphersuites TLS_AES_128_GCM_SHA256; ssl_buffer_size 256k;
             output_buffers 2 256k;"""
     servers = f"""map_hash_max_size 65536; map_hash_bucket_size 256; map $uri $checksum {{ {checksums} }}
         server {{ {listen} root {served.root}; add_header x-amz-meta-ferry-crc $checksum; }}"""
-    with Nginx(folder, port, servers, cpus=[ORIGIN_CPU]):
+    with ExitStack() as running:
+        for cpu in sorted(os.sched_getaffinity(0))[:workers]:
+            running.enter_context(Nginx(folder, port, servers, cpus=[cpu]))
         yield access
 
 
