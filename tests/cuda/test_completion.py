@@ -1,12 +1,14 @@
 """A request starts after the caller's stream, and completes after its last copy, however it ends."""
 
 import threading
+import time
 
 import pytest
 
 from support import cuda
 from support.abi import FerryError, Runtime, ffi, lib
 from support.cuda import DeviceMemory
+from support.fs import Fs
 from support.kv import KIB, MIB, Kv, noise
 from support.processes import eventually
 
@@ -118,6 +120,46 @@ def test_a_get_touches_nothing_before_the_callers_stream(kv, place):
         assert content() == bytes(KIB)
     request.ok()
     assert content() == noise(KIB)
+
+
+def test_file_reads_and_writes_follow_the_callers_stream(runtime, file_store):
+    source, target, stream = DeviceMemory(KIB), DeviceMemory(KIB), new_stream()
+    with Fs(runtime, file_store.url) as fs:
+        fs.put({"in": noise(KIB)})
+        with cuda.current(source.context), cuda.blocked(stream):
+            for memory in (source, target):
+                cuda.call("cuMemsetD8Async", memory.address, 7, KIB, stream)
+            requests = [fs.write("out", source.span(), **after(stream)), fs.read("in", target.span(), **after(stream))]
+            assert [request.wait(50) for request in requests] == ["PENDING"] * 2
+        assert [request.wait() for request in requests] == ["OK"] * 2
+        assert (fs.get("out"), target.read()) == (b"\7" * KIB, noise(KIB))
+
+
+def test_a_backlog_on_one_stream_does_not_flood_the_driver(kv):
+    stream = new_stream()
+    with cuda.blocked(stream):
+        requests = [kv.put({"key": b"x"}, **after(stream)) for _ in range(500)]
+        assert requests[0].wait(50) == "PENDING"
+        start, before = time.monotonic(), cuda.count("cuEventQuery")
+        assert requests[0].wait(200) == "PENDING"
+        queries = cuda.count("cuEventQuery") - before
+        # At most one for each of the shortest pauses. A busy machine only makes fewer.
+        assert queries <= (time.monotonic() - start) / 20e-6
+    assert {request.wait() for request in requests} == {"OK"}
+
+
+def test_one_threads_default_stream_does_not_hold_up_anothers(kv):
+    statuses = []
+
+    def put():
+        with cuda.current(cuda.primary_context()):
+            statuses.append(kv.put({"free": b"x"}, **after(PER_THREAD)).wait())
+
+    with cuda.current(cuda.primary_context()), cuda.blocked(PER_THREAD):
+        stuck, other = kv.put({"stuck": b"x"}, **after(PER_THREAD)), threading.Thread(target=put)
+        other.start()
+        other.join()
+        assert (statuses, stuck.wait(0)) == (["OK"], "PENDING")
 
 
 def test_work_queued_after_submit_is_not_waited_for(kv):

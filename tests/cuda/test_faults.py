@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from support import LIBRARY, ROOT, cuda
-from support.abi import FerryError, ffi, lib
+from support.abi import FerryError, Runtime, ffi, lib
 from support.cuda import DeviceMemory
 from support.kv import KIB, MIB, Kv, noise
 from support.processes import eventually, run
@@ -129,6 +129,25 @@ def test_a_sticky_error_ends_a_wait_for_the_callers_stream(kv):
         cuda.driver().standin_kill(context, cuda.ILLEGAL_ADDRESS)
         assert request.wait() == "DEVICE"
     assert "waiting for cuda_stream" in request.errors[0]
+
+
+def test_the_pool_is_pinned_again_after_its_context_is_destroyed(kv):
+    doomed, memory, pinned = DeviceMemory(noise(KIB), cuda.new_context()), DeviceMemory(KIB), cuda.count("pinned bytes")
+    kv.put({"key": doomed.span()}).ok()
+    cuda.call("cuCtxDestroy_v2", doomed.context)
+    assert cuda.count("pinned bytes") == pinned
+    kv.get({"key": memory.span()}).ok()
+    assert (memory.read(), cuda.count("pinned bytes")) == (noise(KIB), pinned + 2 * MIB)
+
+
+def test_addresses_that_the_driver_still_has_pinned_are_not_used_again(mem_store):
+    memory = DeviceMemory(KIB)
+    with cuda.failing("cuMemHostUnregister", cuda.INVALID_VALUE, times=4):
+        for _ in range(4):
+            pinned = cuda.count("pinned bytes")
+            with Runtime() as runtime, Kv(runtime, mem_store.url) as kv:
+                kv.put({"key": memory.span()}).ok()
+            assert cuda.count("pinned bytes") == pinned + 64 * MIB
 
 
 def test_release_does_not_touch_what_a_destroyed_context_took_along(runtime, kv):

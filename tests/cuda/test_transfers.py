@@ -9,6 +9,7 @@ import pytest
 from support import ROOT, cuda
 from support.abi import FerryError, Runtime, ffi, lib
 from support.cuda import DeviceMemory
+from support.fs import Fs
 from support.kv import KIB, MIB, Kv, noise
 from support.processes import eventually, run
 
@@ -26,6 +27,18 @@ def test_ten_times_the_pool_goes_there_and_back(runtime, store):
     assert runtime.metric("ferry_kv_reads_total", checksum="verified") == 2
     assert runtime.metric("ferry_cuda_bytes_total", direction="to_device") == len(data)
     assert runtime.metric("ferry_cuda_bytes_total", direction="to_host") == 2 * len(data)
+
+
+def test_files_are_written_from_and_read_into_device_spans(runtime, store):
+    data, offset = noise(11 * MIB + 5), 3 * MIB + 1
+    source, whole, part, head = DeviceMemory(data[100:]), DeviceMemory(len(data)), DeviceMemory(6 * MIB), bytearray(9)
+    with Fs(runtime, store.url, **store.options, part_size="5MiB") as fs:
+        fs.write("model/weights", [data[:100], source.span()]).ok()
+        assert fs.get("model/weights") == data
+        fs.read("model/weights", whole.span()).ok()
+        fs.read("model/weights", [head, part.span()], offset).ok()
+    assert whole.read() == data
+    assert head + part.read() == data[offset : offset + 9 + 6 * MIB]
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -57,7 +70,7 @@ def test_a_short_object_leaves_the_rest_of_the_spans_alone(kv, size):
     assert target.read() == noise(size) + b"\xee" * (MIB - size)
 
 
-def test_scattered_pages_are_batched_and_cost_one_pointer_query(kv):
+def test_scattered_pages_are_batched_and_their_allocation_is_looked_up_once(kv):
     page, count = 2 * KIB, 4096
     data, cache, order = (
         noise(page * count),
@@ -69,10 +82,10 @@ def test_scattered_pages_are_batched_and_cost_one_pointer_query(kv):
     before = [cuda.count(name) for name in names]
     kv.get({"key": [cache.span(2 * page * index, page) for index in order]}).ok()
     batched, batches, single, queries = (cuda.count(name) - was for name, was in zip(names, before, strict=True))
-    assert (batched, single, queries) == (count, 0, 1)
+    assert (batched, single, queries) == (count, 0, 2)
     assert batches <= len(data) // (256 * KIB)
     held = cache.read()
-    assert b"".join(held[2 * page * index :][:page] for index in order) == data
+    assert b"".join(held[2 * page * index : 2 * page * index + page] for index in order) == data
 
 
 def test_neighbouring_pages_are_one_copy(kv):

@@ -7,7 +7,7 @@ use std::ptr::null_mut;
 use cudarc::driver::sys::{CUcontext, CUevent, CUevent_flags, CUresult, CUstream, CUstreamCaptureMode};
 use parking_lot::Mutex;
 
-use super::driver::{Driver, call};
+use super::driver::{Code, Driver, call};
 use crate::runtime::Result;
 
 /// While it lives, this thread's calls cannot invalidate a graph capture on another thread.
@@ -79,14 +79,15 @@ impl Context {
         Ok(Entered { context: self, _relaxed: relaxed })
     }
 
-    /// Runs `free`, unless the context was reset, and took what was made in it along.
-    pub fn clean_up(self, free: impl FnOnce(&'static Driver)) {
+    /// False once it has been reset or destroyed, which takes along all that was made in it.
+    pub fn exists(self) -> bool {
         // SAFETY: the handle came from the driver.
-        if unsafe { Self::new(self.driver, self.raw) }.is_ok_and(|now| now.id == self.id)
-            && let Ok(_entered) = self.enter()
-        {
-            free(self.driver);
-        }
+        unsafe { Self::new(self.driver, self.raw) }.is_ok_and(|now| now.id == self.id)
+    }
+
+    /// Runs `free` inside it, if it still exists. True if that succeeded.
+    pub fn clean_up(self, free: impl FnOnce(&'static Driver) -> Code) -> bool {
+        self.exists() && self.enter().is_ok_and(|_entered| free(self.driver).is_ok())
     }
 }
 
@@ -146,6 +147,6 @@ impl Event {
 impl Drop for Event {
     fn drop(&mut self) {
         // SAFETY: the event is live, and may be destroyed before it fires.
-        self.context.clean_up(|driver| _ = unsafe { (driver.cuEventDestroy_v2)(self.raw) });
+        self.context.clean_up(|driver| unsafe { (driver.cuEventDestroy_v2)(self.raw) });
     }
 }

@@ -7,7 +7,8 @@ use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::sync::OnceLock;
 
 use cudarc::driver::sys::{
-    CUcontext, CUdevice, CUdeviceptr, CUevent, CUmemcpyAttributes, CUpointer_attribute, CUresult, CUstream,
+    CUcontext, CUdevice, CUdevice_attribute, CUdeviceptr, CUevent, CUmemcpyAttributes, CUpointer_attribute, CUresult,
+    CUstream,
 };
 
 use crate::runtime::{Error, Result, Status};
@@ -63,7 +64,9 @@ functions! {
         cuGetErrorString(Code, *mut *const c_char);
         cuThreadExchangeStreamCaptureMode(*mut c_uint);
         cuDeviceGet(*mut CUdevice, c_int);
+        cuDeviceGetAttribute(*mut c_int, CUdevice_attribute, CUdevice);
         cuDevicePrimaryCtxRetain(*mut CUcontext, CUdevice);
+        cuCtxGetDevice(*mut CUdevice);
         cuCtxGetId(CUcontext, *mut u64);
         cuCtxPushCurrent_v2(CUcontext);
         cuCtxPopCurrent_v2(*mut CUcontext);

@@ -48,9 +48,11 @@ impl Claim {
             claim.regions = Some(Arc::new(cuda.locate(driver, runtime, on_device)?));
         }
         if let Some(stream) = stream {
+            // Under the lock, so that the marks of one stream reach the watcher in their order.
+            let mut parts = cuda.0.lock();
             // SAFETY: the header asks the caller for a live stream.
             let (mark, reached) = unsafe { Mark::record(driver, stream as CUstream) }?;
-            cuda.0.lock().watch(mark)?;
+            parts.watch(mark)?;
             claim.stream_reached = Some(reached);
         }
         Ok(claim)

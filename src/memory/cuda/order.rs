@@ -3,8 +3,10 @@
 //! The wait is on the host. A wait on the device would hold up the other requests on our streams, and could not be
 //! cancelled. Events are polled, because the driver cannot wait for the first of several.
 
+use std::collections::HashSet;
 use std::ptr::null_mut;
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
+use std::thread::ThreadId;
 use std::time::{Duration, Instant};
 
 use cudarc::driver::sys::{CUresult, CUstream, CUstreamCaptureStatus};
@@ -19,8 +21,15 @@ const PAUSE_DIVISOR: u32 = 16;
 const SHORTEST_PAUSE: Duration = Duration::from_micros(20);
 const LONGEST_PAUSE: Duration = Duration::from_millis(1);
 
+/// `CU_STREAM_PER_THREAD`, which names a different stream on each thread.
+const PER_THREAD: usize = 2;
+
+/// A context's id, a handle, and the thread if that matters.
+type StreamName = (u64, usize, Option<ThreadId>);
+
 /// A point in the caller's stream.
 pub struct Mark {
+    stream: StreamName,
     event: Event,
     since: Instant,
     reached: oneshot::Sender<Result<()>>,
@@ -48,24 +57,32 @@ impl Mark {
         }
         driver.check("cuStreamIsCapturing", code)?;
         // SAFETY: as above, and the event is made in the stream's own context.
-        let event = unsafe {
+        let (context, event) = unsafe {
             call!(driver, cuStreamGetCtx(stream, &mut owner))?;
             let entered = Context::new(driver, owner)?.enter()?;
             let event = Event::new(&entered)?;
             event.record(stream)?;
-            event
+            (entered.context, event)
         };
+        let stream =
+            (context.id, stream as usize, (stream as usize == PER_THREAD).then(|| std::thread::current().id()));
         let (reached, receiver) = oneshot::channel();
-        Ok((Self { event, since: Instant::now(), reached }, receiver))
+        Ok((Self { stream, event, since: Instant::now(), reached }, receiver))
     }
 
-    /// Gives the mark back if it is still awaited.
-    fn poll(self) -> Option<Self> {
+    /// Gives the mark back if it is still awaited. `behind` has the streams that have yet to reach an earlier mark.
+    fn poll(self, behind: &mut HashSet<StreamName>) -> Option<Self> {
         if self.reached.is_closed() {
             return None;
         }
+        if behind.contains(&self.stream) {
+            return Some(self);
+        }
         match self.event.has_fired() {
-            Ok(false) => Some(self),
+            Ok(false) => {
+                behind.insert(self.stream);
+                Some(self)
+            }
             outcome => {
                 let _ = self.reached.send(outcome.map(drop).map_err(|error| error.context("waiting for cuda_stream")));
                 None
@@ -87,6 +104,8 @@ pub fn watch(arrivals: &Receiver<Mark>) {
         if matches!(arrival, Err(RecvTimeoutError::Disconnected)) {
             return;
         }
-        marks = marks.into_iter().chain(arrival).chain(arrivals.try_iter()).filter_map(Mark::poll).collect();
+        marks.extend(arrival.into_iter().chain(arrivals.try_iter()));
+        let mut behind = HashSet::new();
+        marks = marks.into_iter().filter_map(|mark| mark.poll(&mut behind)).collect();
     }
 }

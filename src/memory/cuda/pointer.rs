@@ -2,10 +2,10 @@
 
 use std::ffi::{c_int, c_uint, c_void};
 use std::ops::Range;
-use std::ptr::{from_mut, null_mut};
+use std::ptr::from_mut;
 
 use cudarc::driver::sys::CUpointer_attribute::*;
-use cudarc::driver::sys::{CUcontext, CUmemorytype};
+use cudarc::driver::sys::{CUcontext, CUmemorytype, CUpointer_attribute};
 
 use super::context::Context;
 use super::driver::{Driver, call};
@@ -20,36 +20,48 @@ pub struct Allocation {
 impl Allocation {
     /// The allocation that holds the first byte of `wanted`. `None` if that is not device memory.
     pub fn find(driver: &'static Driver, wanted: &Range<u64>) -> Result<Option<Self>> {
-        let (mut kind, mut managed, mut ordinal): (c_uint, c_uint, c_int) = (0, 0, 0);
-        let (mut owner, mut start, mut len): (CUcontext, u64, u64) = (null_mut(), 0, 0);
-        let (mut names, mut outputs): (Vec<_>, Vec<*mut c_void>) = [
-            (CU_POINTER_ATTRIBUTE_MEMORY_TYPE, from_mut(&mut kind).cast::<c_void>()),
-            (CU_POINTER_ATTRIBUTE_IS_MANAGED, from_mut(&mut managed).cast()),
-            (CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, from_mut(&mut ordinal).cast()),
-            (CU_POINTER_ATTRIBUTE_CONTEXT, from_mut(&mut owner).cast()),
-            (CU_POINTER_ATTRIBUTE_RANGE_START_ADDR, from_mut(&mut start).cast()),
-            (CU_POINTER_ATTRIBUTE_RANGE_SIZE, from_mut(&mut len).cast()),
-        ]
-        .into_iter()
-        .unzip();
-        let (count, address) = (names.len() as c_uint, wanted.start);
-        // SAFETY: each output has its attribute's type. An address that the driver does not know gives zeros.
-        unsafe { call!(driver, cuPointerGetAttributes(count, names.as_mut_ptr(), outputs.as_mut_ptr(), address)) }?;
-        if kind != CUmemorytype::CU_MEMORYTYPE_DEVICE as c_uint && managed == 0 {
+        let address = wanted.start;
+        let names = [
+            CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
+            CU_POINTER_ATTRIBUTE_IS_MANAGED,
+            CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
+            CU_POINTER_ATTRIBUTE_CONTEXT,
+        ];
+        let [kind, managed, ordinal, owner] = attributes(driver, address, names)?;
+        if kind != CUmemorytype::CU_MEMORYTYPE_DEVICE as u64 && managed == 0 {
             return Ok(None);
         }
-        let range = around(address, start, len).unwrap_or(wanted.clone());
-        if !owner.is_null() {
+        // Pools and VMM have no context.
+        let context = match owner {
+            0 => Context::primary(driver, ordinal as c_int)?,
             // SAFETY: the context is the driver's answer.
-            return Ok(Some(Self { range, context: unsafe { Context::new(driver, owner) }? }));
+            _ => unsafe { Context::new(driver, owner as CUcontext) }?,
+        };
+        // The caller's thread may have no context, and questions about a range can need one.
+        let _entered = context.enter()?;
+        let names =
+            [CU_POINTER_ATTRIBUTE_RANGE_START_ADDR, CU_POINTER_ATTRIBUTE_RANGE_SIZE, CU_POINTER_ATTRIBUTE_MAPPED];
+        let [start, len, mapped] = attributes(driver, address, names)?;
+        let range = around(address, start, len).unwrap_or(wanted.clone());
+        if owner != 0 || managed != 0 {
+            return Ok(Some(Self { range, context }));
         }
-        // Pools and VMM have no context. A VMM range may also have holes, and mappings on several devices.
+        // A VMM range is all that was reserved. It may have holes, and mappings on several devices.
         let mapping = mapping(driver, address).unwrap_or(range.clone());
-        let range = range.start.max(mapping.start)..range.end.min(mapping.end);
-        Ok(Some(Self { range, context: Context::primary(driver, ordinal)? }))
+        Ok((mapped != 0).then(|| Self { range: range.start.max(mapping.start)..range.end.min(mapping.end), context }))
     }
 }
 
+/// An address that the driver does not know gives zeros.
+fn attributes<const N: usize>(driver: &Driver, address: u64, mut names: [CUpointer_attribute; N]) -> Result<[u64; N]> {
+    let mut values = [0u64; N];
+    let mut outputs = values.each_mut().map(|value| from_mut(value).cast::<c_void>());
+    // SAFETY: no attribute that we ask for is wider than 64 bits. A narrower one fills the low end of its value.
+    unsafe { call!(driver, cuPointerGetAttributes(N as c_uint, names.as_mut_ptr(), outputs.as_mut_ptr(), address)) }?;
+    Ok(values)
+}
+
+/// These two are not among the attributes that can be asked for together.
 fn mapping(driver: &Driver, address: u64) -> Option<Range<u64>> {
     let attribute = |name| {
         let mut value = 0u64;

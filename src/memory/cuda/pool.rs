@@ -7,12 +7,12 @@ use std::ffi::c_void;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use cudarc::driver::sys::CU_MEMHOSTREGISTER_PORTABLE;
+use cudarc::driver::sys::{CU_MEMHOSTREGISTER_PORTABLE, CUresult};
 use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::context::{Context, Entered};
-use super::driver::call;
+use super::driver::Driver;
 use crate::memory::FRAME;
 use crate::runtime::units::format_size;
 use crate::runtime::{Error, Gate, Permit, Result, Shared};
@@ -55,25 +55,28 @@ impl Pool {
         }))
     }
 
-    /// Pins it for every context, if that is still to do. It is slow, so it is left to a copy thread.
+    /// Pins it for every context, the first time and after a reset. That is slow, so it is left to a copy thread.
     pub fn pin(&self, &Entered { context, .. }: &Entered) -> Result<()> {
         let mut pinned_in = self.pinned_in.lock();
-        if pinned_in.is_none() {
-            let (start, size) = (self.start as *mut c_void, self.size as usize);
-            // SAFETY: the mapping is ours, and outlives the registration.
-            unsafe { call!(context.driver, cuMemHostRegister_v2(start, size, CU_MEMHOSTREGISTER_PORTABLE)) }
-                .map_err(|error| explained(error, self.size))?;
-            *pinned_in = Some(context);
+        if pinned_in.is_some_and(|owner| owner.id == context.id || owner.exists()) {
+            return Ok(());
         }
+        let (driver, start, size) = (context.driver, self.start as *mut c_void, self.size as usize);
+        // SAFETY: the mapping is ours, and outlives the registration.
+        let code = unsafe { (driver.cuMemHostRegister_v2)(start, size, CU_MEMHOSTREGISTER_PORTABLE) };
+        // A context that no longer answers may still hold its registration.
+        if !code.is(CUresult::CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED) {
+            driver.check("cuMemHostRegister", code).map_err(|error| explained(error, self.size))?;
+        }
+        *pinned_in = Some(context);
         Ok(())
     }
 
     /// For when no more copies will be made.
     pub fn unpin(&self) {
-        if let Some(context) = self.pinned_in.lock().take() {
-            // SAFETY: the mapping was registered in this context.
-            context.clean_up(|driver| _ = unsafe { (driver.cuMemHostUnregister)(self.start as *mut c_void) });
-        }
+        // SAFETY: the mapping was registered in this context.
+        let unregister = |driver: &Driver| unsafe { (driver.cuMemHostUnregister)(self.start as *mut c_void) };
+        self.pinned_in.lock().take_if(|owner| owner.clean_up(unregister));
     }
 
     /// The future must be polled until it is ready or dropped, since it may be given its slot while it sleeps.
@@ -90,8 +93,15 @@ fn explained(error: Error, size: u64) -> Error {
 
 impl Drop for Pool {
     fn drop(&mut self) {
+        let (start, size) = (self.start as *mut c_void, self.size as usize);
         // SAFETY: the mapping is ours, and every slot holds the pool.
-        unsafe { libc::munmap(self.start as *mut c_void, self.size as usize) };
+        unsafe {
+            match self.pinned_in.get_mut() {
+                None => libc::munmap(start, size),
+                // The driver may still know these addresses, and would send their next owner's copies to the old pages.
+                Some(_) => libc::madvise(start, size, libc::MADV_DONTNEED),
+            }
+        };
     }
 }
 

@@ -30,7 +30,7 @@ impl Regions {
     }
 
     /// Makes sure that all of `span` is known. `find` gives the allocation at the start of a range that is not, so
-    /// thousands of pages of one cache cost one question to the driver.
+    /// thousands of pages of one cache cost the driver no more than one.
     pub(super) fn cover(
         &mut self,
         span: &Range<u64>,

@@ -3,6 +3,7 @@
 use std::ffi::{c_uint, c_void};
 use std::ptr::null_mut;
 
+use cudarc::driver::sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM;
 use cudarc::driver::sys::{
     CUmemLocation, CUmemLocationType, CUmemcpyAttributes, CUmemcpySrcAccessOrder, CUstream, CUstream_flags,
 };
@@ -29,14 +30,23 @@ pub struct Stream {
     context: Context,
     raw: CUstream,
     event: Event,
+    may_batch: bool,
 }
 
 impl Stream {
     pub fn new(entered: &Entered) -> Result<Self> {
         let (context, event, mut raw) = (entered.context, Event::new(entered)?, null_mut());
+        // A batch takes the pool's addresses for the device's own. Where they differ, as in WSL, it kills the context.
+        let (question, mut device, mut same_addresses) =
+            (CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM, 0, 0);
+        // SAFETY: the outputs are writable.
+        unsafe {
+            call!(context.driver, cuCtxGetDevice(&mut device))?;
+            call!(context.driver, cuDeviceGetAttribute(&mut same_addresses, question, device))?;
+        }
         // SAFETY: the output is writable. The flag keeps it from waiting for the caller's default stream.
         unsafe { call!(context.driver, cuStreamCreate(&mut raw, CUstream_flags::CU_STREAM_NON_BLOCKING as c_uint)) }?;
-        Ok(Self { context, raw, event })
+        Ok(Self { context, raw, event, may_batch: same_addresses != 0 })
     }
 
     /// Queues a copy.
@@ -77,7 +87,7 @@ impl Stream {
         // SAFETY: the arrays have `count` elements, one set of attributes covers them, and the caller vouches for them.
         unsafe {
             match (driver.cuMemcpyBatchAsync_v2, driver.cuMemcpyBatchAsync) {
-                _ if count < 2 => false,
+                _ if count < 2 || !self.may_batch => false,
                 (Some(batch), _) => batch(to, from, lens, count, &mut how, &mut 0, 1, self.raw).is_ok(),
                 (_, Some(batch)) => batch(to, from, lens, count, &mut how, &mut 0, 1, &mut 0, self.raw).is_ok(),
                 (None, None) => false,
@@ -98,6 +108,6 @@ impl Stream {
 impl Drop for Stream {
     fn drop(&mut self) {
         // SAFETY: the stream is live.
-        self.context.clean_up(|driver| _ = unsafe { (driver.cuStreamDestroy_v2)(self.raw) });
+        self.context.clean_up(|driver| unsafe { (driver.cuStreamDestroy_v2)(self.raw) });
     }
 }

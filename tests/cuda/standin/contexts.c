@@ -58,6 +58,12 @@ CUresult cuDeviceGetName(char *name, int len, CUdevice device) {
   return CUDA_SUCCESS;
 }
 
+CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute name, CUdevice device) {
+  CALL();
+  *value = device != WITHOUT_HOST_POINTERS;
+  return name == CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+}
+
 CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) {
   static CUcontext primary[DEVICES];
   CALL();
@@ -85,6 +91,13 @@ CUresult cuCtxGetId(CUcontext context, unsigned long long *id) {
   CALL();
   *id = context->id;
   return context->error == CUDA_ERROR_CONTEXT_IS_DESTROYED ? context->error : CUDA_SUCCESS;
+}
+
+CUresult cuCtxGetDevice(CUdevice *device) {
+  CALL();
+  TRY(need_context());
+  *device = current_context()->device;
+  return CUDA_SUCCESS;
 }
 
 CUresult cuCtxGetCurrent(CUcontext *context) {

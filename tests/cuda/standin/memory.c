@@ -208,13 +208,16 @@ CUresult cuMemFreeHost(void *start) { return cuMemHostUnregister(start); }
 // Memory that the driver does not know has the attributes of an empty block.
 static CUresult attribute(void *out, CUpointer_attribute name, CUdeviceptr address) {
   static const block nothing;
-  const block *found = find(address, false), *at = found ? found : &nothing;
-  const block *range = at->kind == MAPPED ? find(address, true) : at;
+  const block *backed = find(address, false), *reserved = find(address, true), *found = backed ? backed : reserved;
+  const block *at = found ? found : &nothing, *range = reserved ? reserved : at;
+  bool needs_context = name == CU_POINTER_ATTRIBUTE_RANGE_SIZE || name == CU_POINTER_ATTRIBUTE_MAPPING_SIZE;
+  if (needs_context && !current_context()) return CUDA_ERROR_INVALID_CONTEXT;
   switch (name) {
     case CU_POINTER_ATTRIBUTE_MEMORY_TYPE:
       *(unsigned *)out = !found ? 0 : at->kind == PINNED ? CU_MEMORYTYPE_HOST : CU_MEMORYTYPE_DEVICE;
       break;
     case CU_POINTER_ATTRIBUTE_IS_MANAGED: *(bool *)out = at->kind == MANAGED; break;
+    case CU_POINTER_ATTRIBUTE_MAPPED: *(bool *)out = backed; break;
     case CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL: *(int *)out = found ? at->device : CU_DEVICE_INVALID; break;
     case CU_POINTER_ATTRIBUTE_CONTEXT: *(CUcontext *)out = at->context; break;
     case CU_POINTER_ATTRIBUTE_RANGE_START_ADDR: *(CUdeviceptr *)out = range->start; break;

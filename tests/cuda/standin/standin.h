@@ -24,15 +24,16 @@ void standin_pause(int paused);
 void standin_fail(const char *function, int code, int skip, int times);
 // Gives a context a sticky error, and discards its queued copies.
 void standin_kill(CUcontext context, int code);
-// The calls of a function so far, "batched copies", "violations", or how many "queued copies", "pinned bytes", "streams"
-// or "events" there are now.
+// The calls of a function so far, "batched copies", "violations", or how many "queued copies", "pinned bytes",
+// "streams" or "events" there are now.
 int64_t standin_count(const char *name);
 
 // ---- Shared between its files. One lock guards everything.
 
 #pragma GCC visibility push(hidden)
 
-enum { DEVICES = 2 };
+// The second device is like one in WSL: registered memory has other addresses there, so a batch that names it faults.
+enum { DEVICES = 2, WITHOUT_HOST_POINTERS = 1 };
 
 struct CUctx_st {
   int device;

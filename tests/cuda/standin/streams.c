@@ -224,7 +224,8 @@ static CUresult copy(CUstream stream, CUdeviceptr device, void *host, size_t len
   TRY(resolve_current(&stream));
   TRY(device_bytes(device, len, &bytes));
   if (!is_pinned(host, len)) violation(CUDA_SUCCESS, "an asynchronous copy with memory that is not pinned");
-  return enqueue(stream, (work){.kind = COPY, .to = to_device ? bytes : host, .from = to_device ? host : bytes, .len = len});
+  void *to = to_device ? bytes : host, *from = to_device ? host : bytes;
+  return enqueue(stream, (work){.kind = COPY, .to = to, .from = from, .len = len});
 }
 
 CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void *from, size_t len, CUstream stream) {
@@ -252,9 +253,11 @@ CUresult cuMemcpyBatchAsync(CUdeviceptr *to, CUdeviceptr *from, size_t *lens, si
 #if CUDA_VERSION < 13000
   *failed = SIZE_MAX;
 #endif
+  if (stream->context->device == WITHOUT_HOST_POINTERS) return enqueue(stream, (work){.kind = FAULT});
   for (size_t i = count; i-- > 0;) {
     bool to_device = is_device(to[i]);
-    TRY(copy(stream, to_device ? to[i] : from[i], (void *)(uintptr_t)(to_device ? from[i] : to[i]), lens[i], to_device));
+    void *host = (void *)(uintptr_t)(to_device ? from[i] : to[i]);
+    TRY(copy(stream, to_device ? to[i] : from[i], host, lens[i], to_device));
   }
   *counter("batched copies") += (int64_t)count;
   return CUDA_SUCCESS;
