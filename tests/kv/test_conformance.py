@@ -105,11 +105,13 @@ def test_create_only_leaves_the_first_writer_alone(kv, size):
 
 
 def test_awkward_keys_stay_text(store, kv):
-    request = kv.put({key: key.encode() for key in AWKWARD_KEYS})
-    results = dict(zip(AWKWARD_KEYS, request.statuses, strict=True))
+    # SeaweedFS turns a backslash into a slash, whoever sends it.
+    keys = [key for key in AWKWARD_KEYS if store.kind != "seaweedfs" or "\\" not in key]
+    request = kv.put({key: key.encode() for key in keys})
+    results = dict(zip(keys, request.statuses, strict=True))
     # GCS and Azure forbid line breaks in names, and Azure reads a backslash as a slash.
     refused = {"gs": {"line"}, "azure": {"line", "back"}, "abfss": {"line", "back"}}.get(store.kind, set())
-    assert results == {key: "INVALID" if key[:4] in refused else "OK" for key in AWKWARD_KEYS}, request.errors
+    assert results == {key: "INVALID" if key[:4] in refused else "OK" for key in keys}, request.errors
     kept = [key for key, status in results.items() if status == "OK"]
     assert sorted(kv.keys()) == sorted(kept)
     assert all(kv.read(key, len(key.encode())) == key.encode() for key in kept)
