@@ -3,25 +3,28 @@
 //! A connection has no task of its own. Whoever awaits the response drives it, which saves a wake-up for each frame,
 //! and means that dropping the response closes the connection and lets go of the request's memory at once.
 
+mod addresses;
 mod connect;
 mod exchange;
 mod payload;
+mod proxy;
 mod socket;
 pub mod tls;
 
-use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use http::header::{HOST, USER_AGENT};
+use http::header::{HOST, PROXY_AUTHORIZATION, USER_AGENT};
 use http::uri::{Authority, Scheme};
 use http::{HeaderValue, Request, Response, Uri};
-use parking_lot::Mutex;
+use parking_lot::{Mutex, RwLock};
 
-use self::connect::Connector;
+use self::addresses::{Address, Wait};
+use self::connect::{Connector, Route};
 use self::exchange::Connection;
 pub use self::exchange::Download;
 pub use self::payload::Payload;
+pub use self::proxy::is_local;
 use crate::runtime::{Env, Error, Options, Result, Retry};
 
 /// S3 closes an idle connection after about 20 seconds.
@@ -31,10 +34,12 @@ const IDLE_LIMIT: Duration = Duration::from_secs(15);
 #[derive(Clone, Copy)]
 pub struct Patience(pub Duration);
 
-#[derive(Clone, PartialEq, Eq, Hash)]
+#[derive(Clone)]
 pub struct Origin {
     tls: bool,
     authority: Authority,
+    /// Where a connection to it leads, once there is one.
+    address: Option<Arc<Address>>,
 }
 
 impl Origin {
@@ -49,7 +54,7 @@ impl Origin {
         if authority.host().is_empty() || (authority.port_u16().is_none() && authority.host() != authority.as_str()) {
             return Err(Error::invalid("the URL has a bad host or port"));
         }
-        Ok(Self { tls, authority })
+        Ok(Self { tls, authority, address: None })
     }
 
     fn host(&self) -> &str {
@@ -64,65 +69,137 @@ impl Origin {
 pub struct Client {
     connector: Connector,
     stall_timeout: Duration,
-    /// Newest last. There are never more than were once in use together.
-    idle: Mutex<HashMap<Origin, Vec<(Instant, Connection)>>>,
+    /// A client talks to a handful of origins in its life.
+    pools: RwLock<Vec<Arc<Pool>>>,
 }
 
 impl Client {
     /// Takes the transport's options. `default_ca_bundle` stands in for the option `ca_bundle`.
     pub fn new(options: &mut Options, env: &Env, default_ca_bundle: Option<String>) -> Result<Arc<Self>> {
-        Ok(Arc::new(Self {
-            connector: Connector::new(options, env, default_ca_bundle)?,
-            stall_timeout: options.period("stall_timeout", Duration::from_secs(10))?,
-            idle: Mutex::default(),
-        }))
+        let connector = Connector::new(options, env, default_ca_bundle)?;
+        Ok(Self::with(connector, options.period("stall_timeout", Duration::from_secs(10))?))
+    }
+
+    /// A client for services beside the store, such as one that hands out tokens: `resolve` does not apply to them.
+    pub fn for_other_hosts(&self) -> Arc<Self> {
+        Self::with(self.connector.for_other_hosts(), self.stall_timeout)
+    }
+
+    /// The same, for a metadata service, which no proxy may see, whatever its name.
+    pub fn for_metadata(&self) -> Arc<Self> {
+        Self::with(self.connector.for_other_hosts().without_proxies(), self.stall_timeout)
+    }
+
+    fn with(connector: Connector, stall_timeout: Duration) -> Arc<Self> {
+        Arc::new(Self { connector, stall_timeout, pools: RwLock::default() })
     }
 
     /// Sends a request whose URI is absolute. Any status is a response; only a failure to get one is an error.
     pub async fn send(self: &Arc<Self>, mut request: Request<Payload>) -> Result<Response<Download>> {
-        let origin = Origin::of(request.uri())?;
+        let mut origin = Origin::of(request.uri())?;
+        let pool = self.pool(&origin)?;
         let host =
             HeaderValue::from_str(origin.authority.as_str()).map_err(|error| Error::invalid(error.to_string()))?;
         request.headers_mut().entry(HOST).or_insert(host);
         request
             .headers_mut()
             .insert(USER_AGENT, HeaderValue::from_static(concat!("ferry/", env!("CARGO_PKG_VERSION"))));
-        *request.uri_mut() = request.uri().path_and_query().cloned().map(Uri::from).unwrap_or_default();
+        // Outside a tunnel, a proxy needs the whole URI.
+        match pool.route.proxy.as_ref().filter(|_| !origin.tls) {
+            Some(proxy) => {
+                request.headers_mut().extend(proxy.authorization.clone().map(|value| (PROXY_AUTHORIZATION, value)));
+            }
+            None => *request.uri_mut() = request.uri().path_and_query().cloned().map(Uri::from).unwrap_or_default(),
+        }
         let patience =
             self.stall_timeout + request.extensions().get::<Patience>().map_or(Duration::ZERO, |more| more.0);
 
-        let (connection, reused) = match self.take_idle(&origin) {
-            Some(connection) => (connection, true),
+        let idle = pool.take_idle();
+        let reused = idle.is_some();
+        let (connection, address) = match idle {
+            Some(idle) => idle,
             // Boxed, because a handshake's state would otherwise enlarge the future of every request.
-            None => (Box::pin(async { Connection::new(self.connector.connect(&origin).await?).await }).await?, false),
+            None => Box::pin(self.connect(&pool)).await?,
         };
-        match connection.exchange(self.clone(), origin.clone(), request, patience).await {
+        origin.address = Some(address.clone());
+        let wait = Wait((!reused).then_some(&address));
+        let result = connection.exchange(self.clone(), origin, request, patience).await;
+        wait.end();
+        match result {
+            Ok(response) => {
+                match response.status().as_u16() {
+                    500 | 502 | 504 => address.answered_badly(),
+                    // Throttling is about the bucket, not the address.
+                    503 => {}
+                    _ => address.answered(),
+                }
+                Ok(response)
+            }
             // The server closed it while it was idle, and has probably closed the others too.
             Err(error) if reused && error.retry == Retry::Now => {
-                let _stale = self.idle.lock().remove(&origin);
+                let _stale = std::mem::take(&mut *pool.idle.lock());
                 Err(error)
             }
-            Err(error) if error.retry == Retry::Now => Err(error.with_retry(Retry::Backoff)),
-            result => result,
+            Err(error) if error.retry == Retry::Never => Err(error),
+            Err(error) => {
+                address.failed();
+                Err(error.with_retry(Retry::Backoff))
+            }
         }
     }
 
-    fn take_idle(&self, origin: &Origin) -> Option<Connection> {
-        loop {
-            let (since, mut connection) = self.idle.lock().get_mut(origin)?.pop()?;
-            if since.elapsed() < IDLE_LIMIT && connection.is_reusable() {
-                return Some(connection);
-            }
+    async fn connect(&self, pool: &Pool) -> Result<(Connection, Arc<Address>)> {
+        let (socket, address) = self.connector.connect(&pool.origin, &pool.route).await?;
+        Ok((Connection::new(socket).await?, address))
+    }
+
+    fn pool(&self, origin: &Origin) -> Result<Arc<Pool>> {
+        let serves = |pool: &&Arc<Pool>| pool.origin.tls == origin.tls && pool.origin.authority == origin.authority;
+        if let Some(pool) = self.pools.read().iter().find(serves) {
+            return Ok(pool.clone());
         }
+        let new =
+            Arc::new(Pool { origin: origin.clone(), route: self.connector.route(origin)?, idle: Mutex::default() });
+        let mut pools = self.pools.write();
+        Ok(pools.iter().find(serves).cloned().unwrap_or_else(|| {
+            pools.push(new.clone());
+            new
+        }))
     }
 
     fn put_idle(&self, origin: Origin, connection: Connection) {
+        if let (Ok(pool), Some(address)) = (self.pool(&origin), origin.address) {
+            pool.put_idle(connection, address);
+        }
+    }
+}
+
+/// The connections to one origin.
+struct Pool {
+    origin: Origin,
+    route: Route,
+    /// Newest last. There are never more than were once in use together.
+    idle: Mutex<Vec<(Instant, Connection, Arc<Address>)>>,
+}
+
+impl Pool {
+    fn take_idle(&self) -> Option<(Connection, Arc<Address>)> {
+        loop {
+            let (since, mut connection, address) = self.idle.lock().pop()?;
+            let can_do_better = address.is_avoided() && self.route.addresses.has_a_good_one();
+            if since.elapsed() < IDLE_LIMIT && !can_do_better && connection.is_reusable() {
+                return Some((connection, address));
+            }
+        }
+    }
+
+    fn put_idle(&self, connection: Connection, address: Arc<Address>) {
+        let mut idle = self.idle.lock();
         let now = Instant::now();
-        let mut all = self.idle.lock();
-        let idle = all.entry(origin).or_default();
-        let expired: Vec<_> = idle.drain(..idle.partition_point(|(since, _)| now - *since >= IDLE_LIMIT)).collect();
-        idle.push((now, connection));
-        drop(all);
+        let too_old = idle.partition_point(|(since, ..)| now - *since >= IDLE_LIMIT);
+        let expired: Vec<_> = idle.drain(..too_old).collect();
+        idle.push((now, connection, address));
+        drop(idle);
         drop(expired);
     }
 }
