@@ -244,6 +244,9 @@ typedef struct ferry_cluster_watch ferry_cluster_watch;
 // A worker's place in a TensorRT-LLM cluster.
 typedef struct ferry_cluster_worker ferry_cluster_worker;
 
+// Where a ferry_credentials_fn puts its answer. It is valid only during that call.
+typedef struct ferry_credentials ferry_credentials;
+
 // The files under one URL, such as s3://bucket/prefix or file:///dir. Paths are relative to it, and taken exactly.
 typedef struct ferry_fs ferry_fs;
 
@@ -282,6 +285,14 @@ typedef void (*ferry_log_fn)(void *user, uint32_t level, const char *message);
 // Frees a callback's `user` pointer. Called once, on any thread, after the callback's last use, and also when the
 // call that was given it fails. May be NULL.
 typedef void (*ferry_destroy_fn)(void *user);
+
+// Asked for the credentials of the handle that was opened on `url`, an s3:// URL: at its first request, before the last
+// ones expire, and when the server refuses them. Call ferry_credentials_set and return OK, or return NOT_FOUND to leave
+// it to the usual sources. Any other status is a failure, and UNAVAILABLE and TIMEOUT are retried.
+//
+// It runs on a thread of its own, one call at a time for each handle. It may block, but not on a request of that
+// handle, and the handle's close waits for it.
+typedef ferry_status (*ferry_credentials_fn)(void *user, const char *url, ferry_credentials *out);
 
 // One row of a result: an object in a listing, a key with its value, or an event.
 // `name` and `data` are never NULL, and each is followed by a NUL that its length leaves out.
@@ -455,6 +466,21 @@ ferry_status ferry_runtime_metrics(const ferry_runtime *runtime, char *buffer, s
 
 // Closes every handle that was opened on the runtime, and stops its threads. Those handles must still be released.
 void ferry_runtime_release(ferry_runtime *runtime);
+
+// Sets the source of credentials for handles that are opened from now on with no keys in their options; NULL removes
+// it. Handles that are open keep theirs until they are released.
+ferry_status ferry_runtime_set_credentials(ferry_runtime *runtime,
+                                           ferry_credentials_fn provide,
+                                           void *user,
+                                           ferry_destroy_fn destroy);
+
+// Answers a ferry_credentials_fn. The strings are copied, and `session_token` may be NULL. `expires_ms` counts from
+// 1970; with 0, the callback is asked again after 15 minutes.
+ferry_status ferry_credentials_set(ferry_credentials *credentials,
+                                   const char *access_key_id,
+                                   const char *secret_access_key,
+                                   const char *session_token,
+                                   int64_t expires_ms);
 
 // The request's outcome, or PENDING if it has none within `timeout_ms` (0: just look; -1: wait for ever).
 // After a failed outcome, ferry_last_error gives the error of the first item that failed.

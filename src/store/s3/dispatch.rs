@@ -14,7 +14,8 @@ use rusoto_core::signature::{SignedRequest, SignedRequestPayload};
 use rusoto_core::{ByteStream, Region, RusotoError};
 use rusoto_s3::S3Client;
 
-use super::service::{Outgoing, Service};
+use super::bucket::Outgoing;
+use super::service::Service;
 use super::{failure, malformed};
 use crate::runtime::{Error, Result};
 use crate::store::{Condition, Payload};

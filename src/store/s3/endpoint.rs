@@ -3,7 +3,9 @@
 use http::Uri;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
-use crate::runtime::{Env, Error, Options, Result};
+use super::config::Config;
+use super::express;
+use crate::runtime::{Error, Options, Result};
 use crate::store::http::Origin;
 
 /// All but SigV4's unreserved characters and the slash.
@@ -19,20 +21,28 @@ enum Addressing {
     Host,
 }
 
+#[derive(Clone)]
 pub struct Endpoint {
+    /// The name alone, also where the URL holds a host.
+    pub bucket: String,
     pub region: String,
     /// The bucket's URL, with no slash at the end.
     base: String,
+    /// Set unless the user chose the host.
+    style: Option<Style>,
+}
+
+/// How to make the URL of a bucket on AWS.
+#[derive(Clone, Copy)]
+struct Style {
+    scheme: &'static str,
+    is_virtual: bool,
 }
 
 impl Endpoint {
-    pub fn new(bucket: &str, options: &mut Options, env: &Env) -> Result<Self> {
-        let region = options.text("region").or_else(|| env.first(&["AWS_REGION", "AWS_DEFAULT_REGION"]));
-        let region = region.unwrap_or_else(|| "us-east-1".to_owned());
-        if region.is_empty() || !region.bytes().all(|c| c.is_ascii_alphanumeric() || c == b'-' || c == b'_') {
-            return Err(Error::invalid(format!("region {region:?} is not a region's name, such as us-east-1")));
-        }
-        let custom = options.text("endpoint").or_else(|| env.first(&["AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL"]));
+    /// `authority` is what the URL has in the place of the bucket.
+    pub fn new(authority: &str, options: &mut Options, config: &Config) -> Result<Self> {
+        let (region, custom) = (options.text("region"), options.text("endpoint").or_else(|| config.endpoint()));
         let choices = [
             ("auto", Addressing::Auto),
             ("path", Addressing::Path),
@@ -40,10 +50,23 @@ impl Endpoint {
             ("host", Addressing::Host),
         ];
         let scheme = if options.flag("tls", true)? { "https" } else { "http" };
-        let is_virtual = match options.choice("addressing", &choices)? {
-            Addressing::Host => return Ok(Self { region, base: format!("{scheme}://{bucket}") }),
+        let addressing = options.choice("addressing", &choices)?;
+        let (bucket, in_host) = if addressing == Addressing::Host { split_host(authority) } else { (authority, None) };
+        let zone = express::zone_of(bucket);
+        // What the URL says of this bucket outranks a default for the whole machine.
+        let region = region.or(in_host).or_else(|| zone.and_then(express::region_of)).or_else(|| config.region());
+        let region = region.unwrap_or_else(|| "us-east-1".to_owned());
+        if !is_region(&region) {
+            return Err(Error::invalid(format!("region {region:?} is not a region's name, such as us-east-1")));
+        }
+        let endpoint = |base, style| Self { bucket: bucket.to_owned(), region: region.clone(), base, style };
+        let is_virtual = match addressing {
+            Addressing::Host => return Ok(endpoint(format!("{scheme}://{authority}"), None)),
             _ if bucket.contains(':') => {
                 return Err(Error::invalid("the URL's bucket has a port; use the option endpoint, or addressing=host"));
+            }
+            Addressing::Path if zone.is_some() && custom.is_none() => {
+                return Err(Error::invalid("a directory bucket cannot be reached with addressing=path"));
             }
             // AWS's certificate does not cover a bucket name with dots.
             Addressing::Auto => {
@@ -51,10 +74,43 @@ impl Endpoint {
             }
             chosen => chosen == Addressing::Virtual,
         };
-        let suffix = if region.starts_with("cn-") { ".cn" } else { "" };
-        let service = custom.unwrap_or_else(|| format!("{scheme}://s3.{region}.amazonaws.com{suffix}"));
-        let base = bucket_url(&service, bucket, is_virtual).map_err(|error| error.context("endpoint"))?;
-        Ok(Self { region, base })
+        let style = custom.is_none().then_some(Style { scheme, is_virtual });
+        let service = custom.unwrap_or_else(|| aws_url(scheme, zone, &region));
+        Ok(endpoint(bucket_url(&service, bucket, is_virtual).map_err(|error| error.context("endpoint"))?, style))
+    }
+
+    pub fn is_express(&self) -> bool {
+        express::zone_of(&self.bucket).is_some()
+    }
+
+    pub fn is_tls(&self) -> bool {
+        self.base.starts_with("https:")
+    }
+
+    pub fn is_aws(&self) -> bool {
+        self.style.is_some()
+    }
+
+    /// True if another region means another host.
+    pub fn follows_region(&self) -> bool {
+        self.is_aws() && !self.is_express()
+    }
+
+    /// A host that the user chose is never left, but requests to it can be signed for another region.
+    pub fn may_move(&self, to_another_host: bool) -> bool {
+        self.follows_region() || !(to_another_host || self.is_express())
+    }
+
+    /// `None` if that is no move, or no region. Only the name is taken from a server, never a host.
+    pub fn moved_to(&self, region: &str) -> Option<Self> {
+        if region == self.region || !is_region(region) {
+            return None;
+        }
+        let base = match self.style {
+            Some(style) => bucket_url(&aws_url(style.scheme, None, region), &self.bucket, style.is_virtual).ok()?,
+            None => self.base.clone(),
+        };
+        Some(Self { region: region.to_owned(), base, ..self.clone() })
     }
 
     pub fn uri(&self, key: &str, query: &str) -> Result<Uri> {
@@ -62,6 +118,30 @@ impl Endpoint {
         let uri = format!("{}/{}{mark}{query}", self.base, utf8_percent_encode(key, ESCAPED_IN_KEYS));
         Uri::try_from(uri).map_err(|error| Error::invalid(format!("cannot make a URL: {error}")))
     }
+}
+
+fn is_region(text: &str) -> bool {
+    (1..64).contains(&text.len()) && text.bytes().all(|c| c.is_ascii_alphanumeric() || c == b'-' || c == b'_')
+}
+
+fn aws_url(scheme: &str, zone: Option<&str>, region: &str) -> String {
+    let service = zone.map_or("s3".to_owned(), |zone| format!("s3express-{zone}"));
+    let domain = match region.split('-').next() {
+        Some("cn") => "amazonaws.com.cn",
+        Some("eusc") => "amazonaws.eu",
+        _ => "amazonaws.com",
+    };
+    format!("{scheme}://{service}.{region}.{domain}")
+}
+
+/// The bucket in `bucket.host:port`, and the region if the host is one of AWS's that names it.
+fn split_host(authority: &str) -> (&str, Option<String>) {
+    let host = authority.split(':').next().unwrap_or_default();
+    let service = [".s3.", ".s3-", ".s3express-"].iter().filter_map(|mark| host.rfind(mark)).max();
+    let (bucket, rest) = host.split_at(service.or_else(|| host.find('.')).unwrap_or(host.len()));
+    let last_label = rest.rsplit_once(".amazonaws.").and_then(|(labels, _)| labels.rsplit('.').next());
+    let region = last_label.map(|label| label.trim_start_matches("s3-"));
+    (bucket, region.filter(|region| region.matches('-').count() >= 2).map(str::to_owned))
 }
 
 fn bucket_url(service: &str, bucket: &str, is_virtual: bool) -> Result<String> {
@@ -75,4 +155,24 @@ fn bucket_url(service: &str, bucket: &str, is_virtual: bool) -> Result<String> {
     } else {
         format!("{scheme}://{authority}{path}/{bucket}")
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::split_host;
+
+    #[test]
+    fn a_host_gives_its_bucket_and_region() {
+        for (host, bucket, region) in [
+            ("b.s3.eu-west-1.amazonaws.com", "b", Some("eu-west-1")),
+            ("a.s3.b.s3-us-west-2.amazonaws.com:443", "a.s3.b", Some("us-west-2")),
+            ("b.s3.dualstack.cn-north-1.amazonaws.com.cn", "b", Some("cn-north-1")),
+            ("b--use1-az4--x-s3.s3express-use1-az4.us-east-1.amazonaws.com", "b--use1-az4--x-s3", Some("us-east-1")),
+            ("b.s3.amazonaws.com", "b", None),
+            ("b.s3-accelerate.amazonaws.com", "b", None),
+            ("b.minio.example:9000", "b", None),
+        ] {
+            assert_eq!(split_host(host), (bucket, region.map(str::to_owned)));
+        }
+    }
 }

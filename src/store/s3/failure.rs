@@ -1,17 +1,22 @@
 //! Turns S3's error replies into statuses, by their HTTP status and service code.
 
 use std::fmt::Write;
+use std::time::SystemTime;
 
+use http::header::DATE;
 use http::response::Parts;
-use http::{Response, StatusCode};
+use http::{HeaderMap, Response, StatusCode};
 use quick_xml::events::Event;
 use serde::Deserialize;
 
 use super::malformed;
 use crate::runtime::{Error, Result, Retry, Status};
 use crate::store::http::Download;
+use crate::store::unix_ms;
 
 const MAX_ERROR_BODY: usize = 64 << 10;
+/// S3 refuses a signature whose time is further than this from its own.
+const MAX_SKEW_SECONDS: i64 = 15 * 60;
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "PascalCase")]
@@ -19,11 +24,14 @@ struct Body {
     code: String,
     message: String,
     request_id: String,
+    region: String,
 }
 
 pub struct Failure {
     status: StatusCode,
     body: Body,
+    /// How many seconds our clock is ahead of the server's.
+    skew: Option<i64>,
 }
 
 impl Failure {
@@ -41,22 +49,75 @@ impl Failure {
                 *field = head.headers.get(header).and_then(|value| value.to_str().ok()).unwrap_or_default().to_owned();
             }
         }
-        Self { status: head.status, body }
+        if let Some(region) = region_header(&head.headers) {
+            region.clone_into(&mut body.region);
+        }
+        let date = head.headers.get(DATE).filter(|_| head.status == StatusCode::FORBIDDEN);
+        let date = date.and_then(|date| httpdate::parse_http_date(date.to_str().ok()?).ok());
+        Self { status: head.status, body, skew: date.map(|date| (unix_ms(SystemTime::now()) - unix_ms(date)) / 1000) }
+    }
+
+    /// The bucket's region, if the reply names it.
+    pub fn region(&self) -> Option<&str> {
+        Some(&*self.body.region).filter(|region| !region.is_empty())
+    }
+
+    pub fn is_redirect(&self) -> bool {
+        matches!(self.status.as_u16(), 301 | 302 | 307 | 308) || self.body.code == "IllegalLocationConstraintException"
+    }
+
+    pub fn may_be_misdirected(&self) -> bool {
+        self.is_redirect() || self.body.code == "AuthorizationHeaderMalformed" || self.is_bare_400()
+    }
+
+    pub fn may_be_spent_credentials(&self) -> bool {
+        let codes =
+            ["ExpiredToken", "InvalidToken", "TokenRefreshRequired", "InvalidAccessKeyId", "SignatureDoesNotMatch"];
+        codes.contains(&&*self.body.code) || self.is_bare_400()
+    }
+
+    pub fn may_be_mended(&self) -> bool {
+        self.may_be_misdirected() || self.may_be_spent_credentials()
+    }
+
+    /// To HEAD, S3 says no more than this of a wrong region or an expired token.
+    fn is_bare_400(&self) -> bool {
+        self.status == StatusCode::BAD_REQUEST && self.body.code.is_empty()
+    }
+
+    fn is_skewed(&self) -> bool {
+        let is_far_off = self.skew.is_some_and(|skew| skew.abs() > MAX_SKEW_SECONDS);
+        self.body.code == "RequestTimeTooSkewed" || (self.body.code.is_empty() && is_far_off)
+    }
+
+    /// What the user can do about it.
+    fn advice(&self) -> Option<String> {
+        if self.is_skewed() {
+            let how = self.skew.map_or("too far from".to_owned(), |skew| {
+                format!("{} minutes {}", (skew.abs() + 30) / 60, if skew > 0 { "ahead of" } else { "behind" })
+            });
+            return Some(format!("this machine's clock is {how} the server's; set it right, with NTP for instance"));
+        }
+        let region = self.region().filter(|_| self.is_redirect())?;
+        Some(format!("the bucket is in region {region:.64}, which this endpoint does not serve"))
     }
 
     /// Without the right to list a bucket, S3 denies access to a key that is merely missing.
     pub fn may_hide_a_missing_key(&self) -> bool {
-        self.status == StatusCode::FORBIDDEN && matches!(&*self.body.code, "" | "AccessDenied")
+        self.status == StatusCode::FORBIDDEN && matches!(&*self.body.code, "" | "AccessDenied") && !self.is_skewed()
     }
 
     pub fn error(&self) -> Error {
         let (status, retry) = self.classify();
-        let Body { code, message, request_id } = &self.body;
+        let Body { code, message, request_id, .. } = &self.body;
         let mut text = format!("HTTP {}", self.status.as_u16());
         for (before, part, after) in [(" ", code, ""), (": ", message, ""), (" (request id ", request_id, ")")] {
             if !part.is_empty() {
                 let _ = write!(text, "{before}{part:.300}{after}");
             }
+        }
+        if let Some(advice) = self.advice() {
+            let _ = write!(text, "; {advice}");
         }
         status.error(text).with_retry(retry)
     }
@@ -71,7 +132,7 @@ impl Failure {
             // A misspelt bucket must not look like an empty cache.
             (_, "NoSuchBucket") => (Status::Invalid, Retry::Never),
             (_, "NoSuchUpload" | "PreconditionFailed") | (409 | 412, _) => (Status::Conflict, Retry::Never),
-            (_, "AccessDenied" | "ExpiredToken" | "InvalidToken") | (401 | 403 | 407, _) => {
+            (_, "AccessDenied" | "ExpiredToken" | "InvalidToken" | "TokenRefreshRequired") | (401 | 403 | 407, _) => {
                 (Status::Denied, Retry::Never)
             }
             (404, _) => (Status::NotFound, Retry::Never),
@@ -81,6 +142,10 @@ impl Failure {
             _ => (Status::Unavailable, Retry::Backoff),
         }
     }
+}
+
+pub fn region_header(headers: &HeaderMap) -> Option<&str> {
+    headers.get("x-amz-bucket-region")?.to_str().ok()
 }
 
 /// Passes a successful reply only if it is a whole XML document with the expected root.

@@ -1,10 +1,14 @@
 //! S3 and its compatibles. rusoto builds the requests and parses the replies, and only this folder names it:
 //! addressing, signing, credentials and the network are ours, so none of its old HTTP or TLS code is linked.
 
+mod bucket;
+mod config;
 mod credentials;
 mod dispatch;
 mod endpoint;
+mod express;
 mod failure;
+mod headers;
 mod service;
 mod sign;
 mod upload;
@@ -22,6 +26,7 @@ use rusoto_s3::{
     PutObjectRequest, S3 as _,
 };
 
+pub use self::credentials::{Callback, set_callback};
 use self::dispatch::Call;
 use self::service::Service;
 use super::{CHECKSUM_NAME, List, Location, Meta, Page, Payload, Put, Reply, Store, Upload, unix_ms};
@@ -35,8 +40,8 @@ type Metadata = Option<std::collections::HashMap<String, String>>;
 pub struct S3(Arc<Service>);
 
 impl S3 {
-    pub fn new(_scope: &Arc<Scope>, location: &Location, options: &mut Options, env: &Env) -> Result<Self> {
-        Service::new(location, options, env).map(Self)
+    pub fn new(scope: &Arc<Scope>, location: &Location, options: &mut Options, env: &Env) -> Result<Self> {
+        Service::new(scope, location, options, env).map(Self)
     }
 
     async fn get_object(&self, path: &str, range: Option<&Range<u64>>, version: Option<&str>) -> Result<Reply> {
@@ -120,8 +125,11 @@ impl Store for S3 {
     }
 
     async fn list(&self, list: &List) -> Result<Page> {
+        // A directory bucket lists only whole folders.
+        let folder = &list.prefix[..list.prefix.rfind('/').map_or(0, |slash| slash + 1)];
+        let asked = if self.0.is_express { folder } else { &list.prefix };
         let request = ListObjectsV2Request {
-            prefix: Some(list.prefix.clone()),
+            prefix: Some(asked.to_owned()),
             delimiter: (!list.recursive).then(|| "/".to_owned()),
             continuation_token: list.token.clone(),
             max_keys: Some(list.limit.clamp(1, MAX_PAGE) as i64),
@@ -134,7 +142,7 @@ impl Store for S3 {
         let encoded = reply.encoding_type.as_deref() == Some("url");
         let name = |name: Option<String>| {
             let name = name.and_then(|name| if encoded { decode(&name) } else { Some(name) });
-            name.filter(|name| name.starts_with(&list.prefix)).ok_or_else(|| malformed("a name that was not asked for"))
+            name.filter(|name| name.starts_with(asked)).ok_or_else(|| malformed("a name that was not asked for"))
         };
         let mut entries = Vec::new();
         for object in reply.contents.unwrap_or_default() {
@@ -148,6 +156,7 @@ impl Store for S3 {
         for folder in reply.common_prefixes.unwrap_or_default() {
             entries.push((name(folder.prefix)?, None));
         }
+        entries.retain(|(name, _)| name.starts_with(&list.prefix));
         entries.sort_by(|a, b| a.0.cmp(&b.0));
         let next =
             reply.next_continuation_token.filter(|token| !token.is_empty() && Some(token) != list.token.as_ref());

@@ -6,21 +6,30 @@ use reqsign_aws_v4::{Credential, RequestSigner};
 use reqsign_core::crypto::CryptoProvider;
 use reqsign_core::{Context, SignRequest};
 
+use super::endpoint::Endpoint;
 use crate::runtime::{Result, Status};
 
 pub struct Signer {
     context: Context,
     signer: RequestSigner,
+    /// Sends the token in the header for sessions of S3 Express.
+    session_signer: RequestSigner,
 }
 
 impl Signer {
-    pub fn new(region: &str) -> Self {
-        Self { context: Context::new().with_crypto(AwsLc), signer: RequestSigner::new("s3", region) }
+    pub fn new(endpoint: &Endpoint) -> Self {
+        let signer = || RequestSigner::new(if endpoint.is_express() { "s3express" } else { "s3" }, &endpoint.region);
+        Self {
+            context: Context::new().with_crypto(AwsLc),
+            signer: signer().with_standard_session_token(),
+            session_signer: signer(),
+        }
     }
 
     /// The payload is left unsigned, so that it is read only once.
-    pub async fn sign(&self, request: &mut Parts, credential: &Credential) -> Result<()> {
-        let signed = self.signer.sign_request(&self.context, request, Some(credential), None).await;
+    pub async fn sign(&self, request: &mut Parts, credential: &Credential, is_session: bool) -> Result<()> {
+        let signer = if is_session { &self.session_signer } else { &self.signer };
+        let signed = signer.sign_request(&self.context, request, Some(credential), None).await;
         signed.map_err(|error| Status::Denied.error(format!("cannot sign with these credentials: {error}")))
     }
 }
