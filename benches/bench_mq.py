@@ -24,11 +24,11 @@ def main() -> None:
             return lambda: figures(*command, "client", url, env=env)
 
         python = lmcache.command(ROOT / "benches" / "mq" / "lmcache_bench.py")
-        ferry, original, bare = take_turns(
-            contender([program, "ferry"]), contender(python), contender([program, "bare"])
-        )
+        commands: list[Sequence[Any]] = [[program, "ferry"], python, [program, "bare"], [program, "no-spin"]]
+        ferry, original, bare, no_spin = take_turns(*map(contender, commands))
 
     report("64 in flight", "calls/s", ferry["calls"], "LMCache 0.4.4", original["calls"], at_least=10)
     report("median round trip", "µs", ferry["median_us"], "LMCache 0.4.4", original["median_us"], at_most=0.6)
+    report("median round trip with spin=0", "µs", no_spin["median_us"], "LMCache 0.4.4", original["median_us"])
     report("64 in flight, beside the limit", "calls/s", ferry["calls"], "bare libzmq", bare["calls"])
     report("median round trip, beside the limit", "µs", ferry["median_us"], "bare libzmq", bare["median_us"])

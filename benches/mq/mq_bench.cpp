@@ -1,7 +1,6 @@
 // Both ends of the message queue benchmark, through Ferry or through bare libzmq.
 //
-//   mq_bench ferry|bare server URL
-//   mq_bench ferry|bare client URL
+//   mq_bench ferry|no-spin|bare server|client URL
 #include <unistd.h>
 
 #include <algorithm>
@@ -25,6 +24,8 @@ using Clock = std::chrono::steady_clock;
 constexpr int kInFlight = 64, kDealer = 5, kRouter = 6, kMore = 2;
 // GET_CHUNK_SIZE in 0.4.4, and its reply of 256.
 constexpr std::string_view kType = "\x0b", kReply("\xcd\x01\x00", 3);
+
+ferry::Options options{"dialect=0.4.4"};
 
 double seconds_since(Clock::time_point start) { return std::chrono::duration<double>(Clock::now() - start).count(); }
 
@@ -53,14 +54,14 @@ void measure(Start start, Finish finish) {
 }
 
 void ferry_server(const char *url) {
-  ferry::MqServer server(ferry::Runtime(), url, {"dialect=0.4.4"});
+  ferry::MqServer server(ferry::Runtime(), url, options);
   server.add_inline("GET_CHUNK_SIZE", 0, [](const ferry::Frames &) { return ferry::pack(256); });
   server.start();
   pause();
 }
 
 void ferry_client(const char *url) {
-  ferry::MqClient client(ferry::Runtime(), url, {"dialect=0.4.4"});
+  ferry::MqClient client(ferry::Runtime(), url, options);
   std::deque<ferry::Request> calls;
   measure([&] { calls.push_back(client.call("GET_CHUNK_SIZE")); },
           [&] {
@@ -101,6 +102,7 @@ void bare_client(const char *url) {
 
 int main(int argc, char **argv) {
   if (argc != 4) return 2;
-  bool ferry = std::string(argv[1]) == "ferry", server = std::string(argv[2]) == "server";
+  if (std::string(argv[1]) == "no-spin") options.set("spin", "0");
+  bool ferry = std::string(argv[1]) != "bare", server = std::string(argv[2]) == "server";
   (ferry ? (server ? ferry_server : ferry_client) : (server ? bare_server : bare_client))(argv[3]);
 }

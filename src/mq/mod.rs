@@ -6,14 +6,19 @@ pub mod protocol;
 mod server;
 mod transport;
 
+use std::time::Duration;
+
 pub use self::client::Client;
 use self::protocol::Dialect;
 pub use self::server::{Call, Handler, Server};
-use crate::runtime::units::{GIB, KIB, MIB, TIB, format_size};
+use crate::runtime::units::{GIB, KIB, MIB, TIB, format_duration, format_size};
 use crate::runtime::{Error, Options, Result};
 
 /// The most payload frames in one call.
 pub const MAX_PAYLOADS: usize = 256;
+/// Messages that a thread reads before it hands them on. Few, so that the stages of a call overlap.
+const BATCH: usize = 16;
+const MAX_SPIN: Duration = Duration::from_millis(1);
 
 /// The options that clients and servers share.
 #[derive(Clone, Copy)]
@@ -22,6 +27,7 @@ struct Settings {
     max_message: usize,
     queue_size: usize,
     queue_bytes: usize,
+    spin: Duration,
 }
 
 impl Settings {
@@ -32,9 +38,13 @@ impl Settings {
         let max_message = options.size("max_message", 256 * MIB, KIB..=2 * GIB)? as usize;
         let queue_size = options.count("queue_size", 16384, 1..=1 << 24)?;
         let queue_bytes = options.size("queue_bytes", GIB, KIB..=TIB)? as usize;
+        let spin = options.duration("spin", Duration::from_micros(100))?;
+        if spin > MAX_SPIN {
+            return Err(Error::invalid(format!("option spin must be at most {}", format_duration(MAX_SPIN))));
+        }
         options.finish()?;
         let missing = || Error::invalid(format!("option dialect is required, and must be {}", Dialect::CHOICES));
-        Ok(Self { dialect: dialect.ok_or_else(missing)?, max_message, queue_size, queue_bytes })
+        Ok(Self { dialect: dialect.ok_or_else(missing)?, max_message, queue_size, queue_bytes, spin })
     }
 
     fn check_size(&self, what: &str, bytes: usize) -> Result<()> {

@@ -2,6 +2,7 @@ import os
 import random
 import socket
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -232,10 +233,11 @@ def test_a_peer_that_is_not_zeromq_ends_in_unavailable(stage):
         ("tcp://127.0.0.1:0;127.0.0.1:1", {}, "INVALID: the URL"),
         ("inproc://x", {"dialect": None}, "INVALID: option dialect is required"),
         ("inproc://x", {"dialect": None, "dialekt": "plain"}, "INVALID: .*nearest valid one is 'dialect'"),
+        ("inproc://x", {"spin": "2ms"}, "INVALID: option spin must be at most 1ms"),
         ("inproc://x", {"dialect": "0.4.6"}, "INVALID: .*must be one of 0.4.4, 0.5.7, plain"),
     ],
 )
-def test_a_bad_url_or_dialect_is_refused(runtime, kind, address, options, error):
+def test_a_bad_url_or_option_is_refused(runtime, kind, address, options, error):
     with pytest.raises(FerryError, match=error):
         kind(runtime, address, **options)
 
@@ -245,7 +247,7 @@ def test_a_client_cannot_use_a_wildcard(runtime):
         mq.Client(runtime, mq.ANY_PORT)
 
 
-def test_close_leaves_no_descriptor_or_thread_and_every_thread_blocks_signals():
+def test_threads_are_named_block_signals_sleep_when_idle_and_go_with_their_descriptors_on_close():
     run(sys.executable, __file__, env={"PYTHONPATH": ROOT / "tests"})
 
 
@@ -253,14 +255,28 @@ def check_resources():
     def held():
         return len(os.listdir("/proc/self/fd")), len(os.listdir("/proc/self/task"))
 
+    def is_asleep():
+        def activity():
+            return {
+                task: Path(f"/proc/self/task/{task}/schedstat").read_text()
+                for task in set(os.listdir("/proc/self/task")) - {str(os.getpid())}
+            }
+
+        before = activity()
+        time.sleep(0.05)
+        return activity() == before
+
     with Runtime() as runtime:
         before = held()
         for address in [mq.ANY_PORT, "inproc://leak"] * 3:
-            with mq.Server(runtime, address).pool("pool", 2).on("echo", 0, echo, "pool").start() as server:
+            with mq.Server(runtime, address).pool("pool", 2).on("echo", 0, echo).start() as server:
                 client = mq.Client(runtime, server.url)
-                client.call("echo").ok()
+                for _ in range(100):
+                    client.call("echo").ok()
+                eventually(is_asleep)
                 for task in set(os.listdir("/proc/self/task")) - {str(os.getpid())}:
                     blocked = Path(f"/proc/self/task/{task}/status").read_text().split("SigBlk:")[1].split()[0]
+                    assert Path(f"/proc/self/task/{task}/comm").read_text().startswith("ferry-")
                     assert int(blocked, 16) & 0x5002 == 0x5002, "SIGINT, SIGPIPE and SIGTERM must be blocked"
                 client.release()
             eventually(lambda: held() == before)

@@ -11,15 +11,13 @@ use futures_util::{FutureExt, StreamExt};
 
 use super::link::Link;
 use super::{Answer, Inbox, Unsent};
+use crate::mq::BATCH;
 use crate::mq::protocol::msgpack::{self, Token};
 use crate::mq::protocol::reply;
-use crate::mq::transport::{Sent, Signal};
+use crate::mq::transport::{Sent, Signal, Waiter};
 use crate::runtime::metrics::Counter;
 use crate::runtime::units::format_duration;
 use crate::runtime::{Guard, Status, threads};
-
-/// Replies that are read before anything else gets a turn.
-const BATCH: usize = 256;
 
 pub struct Driver {
     /// Each supervises one request, and gives its uid when the request has ended for any reason.
@@ -57,23 +55,24 @@ impl Driver {
         }
     }
 
-    pub fn run(mut self) {
+    pub fn run(mut self, spin: Duration) {
         let tokio = self.guard.scope().runtime().tokio.clone();
         let _timers = tokio.enter();
-        threads::non_blocking(|| self.serve());
+        threads::non_blocking(|| self.serve(spin));
         // Close does not wait for a name lookup inside libzmq.
         let context = self.link.close();
         drop(self);
         drop(context);
     }
 
-    fn serve(&mut self) {
+    fn serve(&mut self, spin: Duration) {
         let waker = Waker::from(self.signal.clone());
-        let mut monitor_readable = false;
+        let (mut waiter, mut monitor_readable) = (Waiter::new(self.signal.clone(), spin), false);
         loop {
             let closing = self.guard.scope().is_closed();
             self.take_new_calls();
             self.supervise(&waker);
+            waiter.observe(self.requests.len());
             if closing && self.requests.is_empty() {
                 return;
             }
@@ -88,7 +87,7 @@ impl Driver {
             }
             self.supervise(&waker);
             let timeout = deadline.map(|at| at.saturating_duration_since(Instant::now()));
-            monitor_readable = self.signal.wait(self.link.fds(), if busy { Some(Duration::ZERO) } else { timeout });
+            monitor_readable = waiter.wait(self.link.fds(), if busy { Some(Duration::ZERO) } else { timeout });
         }
     }
 

@@ -57,7 +57,7 @@ impl Client {
         let (inbox, signal) = (Arc::new(Mutex::new(Some(Vec::new()))), Signal::new()?);
         let link = Link::new(endpoint, settings, dead_after, &signal)?;
         let driver = Driver::new(guard.clone(), link, inbox.clone(), signal.clone(), connect_timeout);
-        threads::spawn("ferry-mq-client", move || driver.run())?;
+        threads::spawn("ferry-mq-client", move || driver.run(settings.spin))?;
         signal.raise_on_close(&guard);
         let quota = Quota::new(&settings, &Gauges::new(metrics, "client"));
         Ok(Self { scope, settings, quota, inbox, signal })
@@ -65,7 +65,10 @@ impl Client {
 
     pub fn call(&self, name: &str, payloads: &[&[u8]], submit: Submit) -> Result<Launch> {
         let (settings, scope) = (self.settings, self.scope.clone());
-        let _open = scope.enter()?;
+        if scope.is_closed() {
+            // CLOSED comes before any other refusal.
+            scope.enter()?;
+        }
         let kind = settings.dialect.resolve(name)?;
         if payloads.len() > MAX_PAYLOADS {
             return Err(Error::invalid(format!("{} payloads are above the limit of {MAX_PAYLOADS}", payloads.len())));

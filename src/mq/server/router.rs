@@ -8,17 +8,17 @@ use super::call::Envelope;
 use super::outbox::{CLOSING, Outbox, Outgoing, Peer};
 use super::pool::{Pool, Task};
 use super::{Call, Handler, Listener};
+use crate::mq::BATCH;
 use crate::mq::budget::{Budget, Charge, Quota};
 use crate::mq::protocol::reply::ErrorForm;
 use crate::mq::protocol::{Id, Type};
-use crate::mq::transport::{Frame, Sent};
+use crate::mq::transport::{Frame, Sent, Waiter};
 use crate::runtime::metrics::{Counter, Gauge};
 use crate::runtime::{Result, Status};
 
-/// Requests that are read before anything else gets a turn.
-const BATCH: usize = 256;
 /// A uid is echoed without being read, so it needs a limit of its own.
 const MAX_UID: usize = 64;
+const LAST_BATCHES: usize = 1024;
 const WARNING_INTERVAL: Duration = Duration::from_secs(10);
 
 pub enum Lane {
@@ -62,6 +62,7 @@ pub struct Router {
     pools: Vec<Pool>,
     peers: HashMap<Vec<u8>, Arc<Peer>>,
     outbox: Arc<Outbox>,
+    waiter: Waiter,
     closing: bool,
     queued_bytes: Gauge,
     malformed: Drops,
@@ -79,7 +80,21 @@ impl Router {
     ) -> Self {
         let [malformed, unread, gone] = ["malformed", "unread", "gone"].map(|reason| Drops::new(&outbox, reason));
         let (inline, peers) = (VecDeque::new(), HashMap::new());
-        Self { inline, listener, routes, pools, peers, outbox, closing: false, queued_bytes, malformed, unread, gone }
+        let waiter = Waiter::new(outbox.signal.clone(), outbox.settings.spin);
+        Self {
+            inline,
+            waiter,
+            listener,
+            routes,
+            pools,
+            peers,
+            outbox,
+            closing: false,
+            queued_bytes,
+            malformed,
+            unread,
+            gone,
+        }
     }
 
     /// Sends what is waiting and reads what has come. If nothing has, and `idle` agrees, it waits for a change.
@@ -91,8 +106,10 @@ impl Router {
             self.inline.drain(..).for_each(|task| task.call.abandon(Status::Unavailable, CLOSING));
         }
         self.send(self.outbox.take());
-        if self.receive() == 0 && idle(self) {
-            self.outbox.signal.wait([Some(self.listener.socket.fd()), None], None);
+        let received = self.receive();
+        self.waiter.observe(received);
+        if received == 0 && idle(self) {
+            self.waiter.wait([Some(self.listener.socket.fd()), None], None);
         }
     }
 
@@ -104,7 +121,7 @@ impl Router {
     /// Sends the last replies.
     pub fn finish(&mut self) {
         // What has already arrived gets its refusal too, but a client that keeps sending cannot hold up close.
-        (0..self.outbox.settings.queue_size.div_ceil(BATCH)).find(|_| self.receive() < BATCH);
+        (0..LAST_BATCHES).find(|_| self.receive() < BATCH);
         self.send(self.outbox.close());
     }
 

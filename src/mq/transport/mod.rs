@@ -7,5 +7,5 @@ mod socket;
 mod sys;
 
 pub use self::endpoint::Endpoint;
-pub use self::signal::Signal;
+pub use self::signal::{Signal, Waiter};
 pub use self::socket::{Frame, Monitor, Sent, Socket, new_context};

@@ -12,7 +12,7 @@ use zmq::{DONTWAIT, SNDMORE, SocketEvent};
 use super::sys;
 use crate::mq::budget::Charge;
 use crate::mq::{MAX_PAYLOADS, Settings};
-use crate::runtime::{Error, EventFd, Result, Status, threads};
+use crate::runtime::{Error, EventFd, Result, Status, panic_error, threads};
 
 pub type Frame = zmq::Message;
 
@@ -27,7 +27,12 @@ const PIPE_SIZE: i32 = 1024;
 pub fn new_context() -> Result<zmq::Context> {
     // libzmq aborts if it runs out of descriptors while it starts its threads.
     (0..16).map(|_| EventFd::new()).collect::<Result<Vec<_>>>()?;
-    Ok(zmq::Context::new())
+    let context = zmq::Context::new();
+    // They start with the first socket, and take the name and the signal mask of the thread that makes it.
+    let shared = context.clone();
+    let starter = threads::spawn("ferry-mq-zmq", move || shared.socket(zmq::PAIR).map(drop))?;
+    starter.join().map_err(|panic| panic_error(&*panic))?.map_err(failed)?;
+    Ok(context)
 }
 
 fn failed(error: zmq::Error) -> Error {
@@ -66,8 +71,7 @@ impl Socket {
     }
 
     fn new(context: &zmq::Context, kind: zmq::SocketType, settings: &Settings, linger: Duration) -> Result<Self> {
-        // A context starts its threads with its first socket.
-        let inner = threads::with_signals_blocked(|| context.socket(kind)).map_err(failed)?;
+        let inner = context.socket(kind).map_err(failed)?;
         let configure = || {
             inner.set_linger(linger.as_millis().try_into().unwrap_or(i32::MAX))?;
             // libzmq can only hang up on a frame that is too large, so one that is a little over is let in and answered.
