@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Location, Scheme, Store, file, mem, s3};
+use super::{Location, Scheme, Store, cloud, file, mem, s3};
 use crate::runtime::{Env, Options, Result, Scope};
 
 /// The store, and the prefix inside it that the URL names: empty, or ending in `/`. It uses no network.
@@ -12,6 +12,8 @@ pub fn open(scope: &Arc<Scope>, location: &Location, options: &mut Options) -> R
             return Ok((Arc::new(file::FileStore::new(format!("/{}", location.path).into())?), String::new()));
         }
         Scheme::Mem => Arc::new(mem::open(scope.runtime(), &location.bucket, options)?),
+        Scheme::Gs => Arc::new(cloud::gcs(location, options, &Env::capture())?),
+        Scheme::Azure | Scheme::Abfss => Arc::new(cloud::azure(location, options, &Env::capture())?),
         Scheme::S3 => Arc::new(s3::S3::new(scope, location, options, &Env::capture())?),
     };
     Ok((store, if location.path.is_empty() { String::new() } else { format!("{}/", location.path) }))

@@ -7,11 +7,21 @@ use crate::runtime::{Error, Result};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Scheme {
     S3,
+    Gs,
+    Azure,
+    Abfss,
     File,
     Mem,
 }
 
-const SCHEMES: [(&str, Scheme); 3] = [("s3", Scheme::S3), ("file", Scheme::File), ("mem", Scheme::Mem)];
+const SCHEMES: [(&str, Scheme); 6] = [
+    ("s3", Scheme::S3),
+    ("gs", Scheme::Gs),
+    ("azure", Scheme::Azure),
+    ("abfss", Scheme::Abfss),
+    ("file", Scheme::File),
+    ("mem", Scheme::Mem),
+];
 
 impl Scheme {
     pub fn name(self) -> &'static str {
@@ -23,7 +33,7 @@ impl Scheme {
 pub struct Location {
     pub scheme: Scheme,
     pub anonymous: bool,
-    /// Empty for `file`.
+    /// Empty for `file`. For Azure it is `container@account.host`, so that equal buckets are the same place.
     pub bucket: String,
     /// Without the slash before it or any after it.
     pub path: String,
@@ -38,8 +48,10 @@ impl Location {
             return Err(Error::invalid(format!("the URL {shown}, but must start with one of {}", known.join(", "))));
         };
         let (authority, path) = rest.split_once('/').unwrap_or((rest, ""));
-        let (anonymous, bucket) =
-            authority.strip_prefix("anonymous@").map_or((false, authority), |bucket| (true, bucket));
+        // With one `@`, an Azure URL has a container that is named anonymous.
+        let is_azure = matches!(scheme, Scheme::Azure | Scheme::Abfss);
+        let unsigned = authority.strip_prefix("anonymous@").filter(|bucket| !is_azure || bucket.contains('@'));
+        let (anonymous, bucket) = (unsigned.is_some(), unsigned.unwrap_or(authority));
         match scheme {
             Scheme::File if !authority.is_empty() || rest.is_empty() => {
                 return Err(Error::invalid("a file URL has three slashes and an absolute path, as in file:///dir"));
@@ -52,10 +64,34 @@ impl Location {
                     .filter(|(_, port)| port.parse::<u16>().is_ok())
                     .map_or(bucket, |(host, _)| host),
             )?,
-            Scheme::Mem => check_bucket(bucket)?,
+            Scheme::Gs | Scheme::Mem => check_bucket(bucket)?,
+            Scheme::Azure | Scheme::Abfss => check_container(scheme, bucket)?,
         }
         Ok(Self { scheme, anonymous, bucket: bucket.to_owned(), path: path.trim_end_matches('/').to_owned() })
     }
+
+    /// The bucket or container alone, and for Azure the account.
+    pub fn container_and_account(&self) -> (&str, &str) {
+        let (container, host) = self.bucket.split_once('@').unwrap_or((&self.bucket, ""));
+        (container, host.split('.').next().unwrap_or_default())
+    }
+}
+
+fn check_container(scheme: Scheme, authority: &str) -> Result<()> {
+    let (container, host) = authority.split_once('@').unwrap_or_default();
+    let (account, domain) = host.split_once('.').unwrap_or_default();
+    let service = if scheme == Scheme::Abfss { "dfs" } else { "blob" };
+    let is_known = |service: &str| domain.eq_ignore_ascii_case(&format!("{service}.core.windows.net"));
+    let is_name = |name: &str, more: &[u8]| {
+        (1..=63).contains(&name.len()) && name.bytes().all(|c| c.is_ascii_alphanumeric() || more.contains(&c))
+    };
+    if is_name(container, b"-$") && is_name(account, b"") && (is_known(service) || is_known("dfs")) {
+        return Ok(());
+    }
+    Err(Error::invalid(format!(
+        "the URL must be {}://container@account.{service}.core.windows.net/path",
+        scheme.name()
+    )))
 }
 
 fn check_bucket(bucket: &str) -> Result<()> {

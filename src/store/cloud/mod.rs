@@ -1,1 +1,208 @@
-//! GCS and Azure.
+//! GCS and Azure. object_store builds the requests, parses the replies and finds the credentials, and only this folder
+//! names it. The network, retries and the meaning of errors are ours.
+
+mod azure;
+mod failure;
+mod gcs;
+mod list;
+mod transport;
+mod upload;
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use futures_util::{StreamExt, TryStreamExt, stream};
+use object_store::list::PaginatedListStore;
+use object_store::multipart::MultipartStore;
+use object_store::path::Path;
+use object_store::{
+    Attribute, CopyOptions, GetOptions, GetResult, ObjectMeta, ObjectStore, PutOptions, PutPayload, RetryConfig,
+};
+
+pub use self::azure::open as azure;
+pub use self::gcs::open as gcs;
+use self::transport::Call;
+use super::http::Origin;
+use super::{Condition, List, Meta, Page, Payload, Put, Reply, Store, Upload};
+use crate::runtime::{Error, Result, Status};
+
+trait Client: ObjectStore + MultipartStore + PaginatedListStore {}
+impl<T: ObjectStore + MultipartStore + PaginatedListStore> Client for T {}
+
+#[derive(Clone)]
+pub struct Cloud {
+    client: Arc<dyn Client>,
+    /// `None` for GCS.
+    azure: Option<Arc<azure::Container>>,
+}
+
+impl Cloud {
+    /// The header that holds the checksum. Azure allows no `-` in the name of an entry.
+    fn checksum_header(&self) -> &'static str {
+        if self.azure.is_some() { "x-ms-meta-ferry_crc" } else { "x-goog-meta-ferry-crc" }
+    }
+
+    fn describe(&self, found: &GetResult) -> Meta {
+        let name = self.checksum_header().split_once("-meta-").unwrap_or_default().1;
+        let checksum = found.attributes.get(&Attribute::Metadata(name.into())).map(|value| value.to_string());
+        Meta { checksum, ..describe(&found.meta) }
+    }
+
+    async fn look(&self, path: &str) -> Result<GetResult> {
+        let options = GetOptions { head: true, ..Default::default() };
+        Call::default().run(self.client.get_opts(&parse(path)?, options)).await
+    }
+
+    async fn read(&self, path: &str, range: Option<Range<u64>>, version: Option<&str>) -> Result<Reply> {
+        let options =
+            GetOptions { range: range.map(Into::into), if_match: version.and_then(tag), ..Default::default() };
+        let found = Call::default().streaming().run(self.client.get_opts(&parse(path)?, options)).await?;
+        let (meta, range) = (self.describe(&found), found.range.clone());
+        Ok(Reply { meta, range, body: found.into_stream().map_err(failure::from_client).boxed() })
+    }
+
+    fn with_checksum(&self, call: Call, put: &Put) -> Result<Call> {
+        call.header(self.checksum_header(), put.checksum.as_deref())
+    }
+
+    /// GCS takes a generation, which its listings do not give. So the tag is compared here, and the generation that had
+    /// it is what the server checks.
+    async fn with_condition(&self, call: Call, path: &str, condition: &Condition) -> Result<Call> {
+        match (condition, &self.azure) {
+            (Condition::Always, _) => Ok(call),
+            (Condition::Absent, Some(_)) => call.header("if-none-match", Some("*")),
+            (Condition::Version(version), Some(_)) => call.header("if-match", Some(&tag(version).ok_or_else(changed)?)),
+            (Condition::Absent, None) => call.header(gcs::GENERATION_MATCH, Some("0")),
+            (Condition::Version(version), None) => {
+                let current = self.look(path).await?.meta;
+                if !describe(&current).is_version(version) {
+                    return Err(changed());
+                }
+                let unsupported =
+                    || Status::Unsupported.error("the server gives no generation to make a write depend on");
+                call.header(gcs::GENERATION_MATCH, Some(&current.version.ok_or_else(unsupported)?))
+            }
+        }
+    }
+
+    /// Returns the copy's version.
+    async fn copy_with(&self, call: Call, from: &str, to: &str) -> Result<String> {
+        let (from_path, to_path) = (parse(from)?, parse(to)?);
+        let copy = self.client.copy_opts(&from_path, &to_path, CopyOptions::default());
+        let ((), mut reply) = call.patiently().run_for_reply(copy).await?;
+        // Azure may go on copying after it has answered, and the original must not be deleted meanwhile.
+        while azure::is_copying(reply.headers()).await? {
+            let options = GetOptions { head: true, ..Default::default() };
+            reply = Call::default().run_for_reply(self.client.get_opts(&to_path, options)).await?.1;
+        }
+        Ok(transport::text(reply.headers(), "etag").to_owned())
+    }
+}
+
+#[async_trait]
+impl Store for Cloud {
+    fn check_path(&self, path: &str) -> Result<()> {
+        if self.azure.is_some() && path.contains('\\') {
+            return Err(Error::invalid("the name has a backslash, which Azure would turn into a slash"));
+        }
+        parse(path).map(drop)
+    }
+
+    fn is_remote(&self) -> bool {
+        true
+    }
+
+    async fn get(&self, path: &str, range: Range<u64>, version: Option<&str>) -> Result<Reply> {
+        match self.read(path, Some(range.clone()), version).await {
+            // The range is past the end, as any range of an empty object is, or the server ignored it.
+            Err(error) if error.status == Status::SizeMismatch => match self.head(path).await? {
+                meta if range.start < meta.size => self.read(path, None, version).await,
+                meta => Ok(Reply { range: meta.size..meta.size, meta, body: stream::empty().boxed() }),
+            },
+            result => result,
+        }
+    }
+
+    async fn head(&self, path: &str) -> Result<Meta> {
+        Ok(self.describe(&self.look(path).await?))
+    }
+
+    async fn put(&self, path: &str, payload: Payload, put: &Put) -> Result<String> {
+        let call = self.with_condition(self.with_checksum(Call::default(), put)?, path, &put.condition).await?;
+        let path = parse(path)?;
+        let sent = call.sending(payload).run(self.client.put_opts(&path, PutPayload::new(), PutOptions::default()));
+        Ok(sent.await?.e_tag.unwrap_or_default())
+    }
+
+    async fn begin_upload(&self, path: &str, put: &Put) -> Result<Arc<dyn Upload>> {
+        Ok(Arc::new(upload::Multipart::begin(self, path, put).await?))
+    }
+
+    async fn copy(&self, from: &str, meta: &Meta, to: &str) -> Result<()> {
+        let header = if self.azure.is_some() { "x-ms-source-if-match" } else { "x-goog-copy-source-if-match" };
+        self.copy_with(Call::default().header(header, tag(&meta.version).as_deref())?, from, to).await.map(drop)
+    }
+
+    async fn delete(&self, path: &str) -> Result<()> {
+        let result = match &self.azure {
+            Some(container) => container.delete(path).await,
+            None => {
+                let mut results = self.client.delete_stream(stream::iter([Ok(parse(path)?)]).boxed());
+                Call::default().run(results.try_next()).await.map(drop)
+            }
+        };
+        result.or_else(|error| if error.status == Status::NotFound { Ok(()) } else { Err(error) })
+    }
+
+    async fn list(&self, list: &List) -> Result<Page> {
+        list::page(self, list).await
+    }
+}
+
+/// object_store would drop a slash at either end, and so reach another object.
+fn parse(path: &str) -> Result<Path> {
+    Path::parse(path).ok().filter(|parsed| parsed.as_ref() == path).ok_or_else(|| {
+        Error::invalid("on this store a name cannot have a control character, or a part that is empty, '.' or '..'")
+    })
+}
+
+fn describe(found: &ObjectMeta) -> Meta {
+    Meta {
+        size: found.size,
+        version: found.e_tag.clone().unwrap_or_default(),
+        modified_ms: found.last_modified.timestamp_millis(),
+        checksum: None,
+    }
+}
+
+/// A version as If-Match takes it. Azure's listings leave out the quotes, and a weak tag never matches.
+fn tag(version: &str) -> Option<String> {
+    (!version.is_empty() && !version.starts_with("W/")).then(|| format!("\"{}\"", version.trim_matches('"')))
+}
+
+fn changed() -> Error {
+    Status::Conflict.error("it has changed")
+}
+
+/// The transfer engine does the retrying.
+fn one_attempt() -> RetryConfig {
+    RetryConfig { max_retries: 0, ..Default::default() }
+}
+
+/// A service's URL, with no slash at the end.
+fn check_url(what: &str, url: &str) -> Result<String> {
+    let uri = url.parse::<http::Uri>().ok().filter(|_| !url.contains(['?', '#']));
+    let uri = uri.ok_or_else(|| Error::invalid("it must be a URL such as https://host:port, with no query"));
+    uri.and_then(|uri| Origin::of(&uri)).map_err(|error| error.context(what))?;
+    Ok(url.trim_end_matches('/').to_owned())
+}
+
+/// object_store panics at a token that a header cannot hold.
+fn check_token(token: &str) -> Result<String> {
+    let token = token.trim();
+    if token.is_empty() || !token.bytes().all(|c| c.is_ascii_graphic()) {
+        return Err(Error::invalid("the bearer token is empty, or holds characters that no token has"));
+    }
+    Ok(token.to_owned())
+}

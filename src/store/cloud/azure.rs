@@ -1,0 +1,157 @@
+//! Azure Blob Storage, which also serves the accounts of Data Lake Storage.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use http::header::AUTHORIZATION;
+use http::{HeaderMap, Request};
+use object_store::azure::{AzureAuthorizer, AzureConfigKey, AzureCredentialProvider, MicrosoftAzureBuilder};
+use object_store::client::{HttpRequest, HttpRequestBody};
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
+
+use super::transport::{Peer, Transport, text};
+use super::{Cloud, check_token, check_url, failure, one_attempt};
+use crate::runtime::{Env, Error, Options, Result, Status, causes};
+use crate::store::Location;
+use crate::store::http::Client;
+
+/// Azurite's account and key, which are public.
+const EMULATOR: &str = "AccountName=devstoreaccount1;BlobEndpoint=http://127.0.0.1:10000/devstoreaccount1;\
+    AccountKey=Eby8vdM02xNOcqFlqUwJPLlmEtlCDXJ1OUzFT50uSRZ6IFsuFq2UVErCz4I6tq/K1SZFPTOtr/KBHBeksoGMGw==";
+const COPY_POLL: Duration = Duration::from_millis(200);
+
+/// The variables of a service principal, a workload identity or a managed identity.
+const IDENTITY: [(&str, AzureConfigKey); 6] = [
+    ("AZURE_CLIENT_ID", AzureConfigKey::ClientId),
+    ("AZURE_CLIENT_SECRET", AzureConfigKey::ClientSecret),
+    ("AZURE_TENANT_ID", AzureConfigKey::AuthorityId),
+    ("AZURE_AUTHORITY_HOST", AzureConfigKey::AuthorityHost),
+    ("AZURE_FEDERATED_TOKEN_FILE", AzureConfigKey::FederatedTokenFile),
+    ("IDENTITY_ENDPOINT", AzureConfigKey::MsiEndpoint),
+];
+
+pub struct Signer {
+    credentials: AzureCredentialProvider,
+    account: String,
+}
+
+impl Signer {
+    pub async fn sign(&self, request: &mut HttpRequest) -> Result<()> {
+        let credential = self.credentials.get_credential().await.map_err(failure::from_client)?;
+        request.headers_mut().remove(AUTHORIZATION);
+        AzureAuthorizer::new(&credential, &self.account).try_authorize(request).map_err(failure::from_client)
+    }
+}
+
+pub struct Container {
+    url: String,
+    signer: Option<Arc<Signer>>,
+    transport: Transport,
+}
+
+impl Container {
+    /// object_store deletes only in batches, which need more rights than a delete and hide each blob's error.
+    pub async fn delete(&self, path: &str) -> Result<()> {
+        let names: Vec<_> =
+            path.split('/').map(|name| utf8_percent_encode(name, NON_ALPHANUMERIC).to_string()).collect();
+        let request = Request::delete(format!("{}/{}", self.url, names.join("/"))).body(HttpRequestBody::empty());
+        let mut request = request.map_err(|error| Error::invalid(error.to_string()))?;
+        if let Some(signer) = &self.signer {
+            signer.sign(&mut request).await?;
+        }
+        self.transport.send(request).await.map(drop)
+    }
+}
+
+pub fn open(location: &Location, options: &mut Options, env: &Env) -> Result<Cloud> {
+    let http = Client::new(options, env, None)?;
+    let (container, account) = location.container_and_account();
+    let account = account.to_ascii_lowercase();
+    let mut settings = connection_settings(env, &account);
+    let endpoint = options.text("endpoint").or(settings.remove("blobendpoint"));
+    let endpoint = endpoint.or_else(|| env.first(&["AZURE_STORAGE_SERVICE_ENDPOINT", "AZURE_STORAGE_ENDPOINT"]));
+    let suffix = settings.remove("endpointsuffix").unwrap_or_else(|| "core.windows.net".to_owned());
+    let endpoint = check_url("endpoint", &endpoint.unwrap_or_else(|| format!("https://{account}.blob.{suffix}")))?;
+
+    let build = |builder: MicrosoftAzureBuilder, peer| {
+        let builder = builder.with_account(&account).with_container_name(container).with_endpoint(endpoint.clone());
+        let builder = builder.with_retry(one_attempt()).with_http_connector(Transport { http: http.clone(), peer });
+        builder.with_skip_signature(location.anonymous).build().map_err(|error| Error::invalid(causes(&error)))
+    };
+    let credentials = build(identity(options, env, &account, settings)?, Peer::Identity(None))?.credentials().clone();
+    let signer = Signer { credentials: credentials.clone(), account: account.clone() };
+    let signer = (!location.anonymous).then(|| Arc::new(signer));
+    let client = build(MicrosoftAzureBuilder::new().with_credentials(credentials), Peer::Azure(signer.clone()))?;
+    let transport = Transport { http: http.clone(), peer: Peer::Azure(None) };
+    let container = Container { url: format!("{endpoint}/{container}"), signer, transport };
+    Ok(Cloud { client: Arc::new(client), azure: Some(Arc::new(container)) })
+}
+
+/// The connection string's settings by their names in lower case, unless it is for another account.
+fn connection_settings(env: &Env, account: &str) -> HashMap<String, String> {
+    let parse = |text: &str| -> HashMap<_, _> {
+        let pairs = text.split(';').filter_map(|pair| pair.split_once('='));
+        pairs.map(|(name, value)| (name.trim().to_ascii_lowercase(), value.trim().to_owned())).collect()
+    };
+    let mut settings = parse(&env.first(&["AZURE_STORAGE_CONNECTION_STRING"]).unwrap_or_default());
+    if settings.get("usedevelopmentstorage").is_some_and(|value| value.eq_ignore_ascii_case("true")) {
+        settings = parse(EMULATOR);
+    }
+    // One that holds only a signature names its account in the endpoint.
+    let in_endpoint =
+        || settings.get("blobendpoint").is_some_and(|url| url.split(['/', '.']).any(|part| part == account));
+    let is_ours = settings.get("accountname").map_or_else(in_endpoint, |name| name.eq_ignore_ascii_case(account));
+    if is_ours { settings } else { HashMap::new() }
+}
+
+/// The first source that has a secret gives all of them: options, the connection string, variables, or an identity.
+fn identity(
+    options: &mut Options,
+    env: &Env,
+    account: &str,
+    mut settings: HashMap<String, String>,
+) -> Result<MicrosoftAzureBuilder> {
+    let named = env.first(&["AZURE_STORAGE_ACCOUNT", "AZURE_STORAGE_ACCOUNT_NAME"]);
+    let variable =
+        |names| env.first(names).filter(|_| named.as_ref().is_none_or(|name| name.eq_ignore_ascii_case(account)));
+    let sources = [
+        ["account_key", "sas_token", "token"].map(|name| options.text(name)),
+        [settings.remove("accountkey"), settings.remove("sharedaccesssignature"), None],
+        [variable(&["AZURE_STORAGE_KEY", "AZURE_STORAGE_ACCOUNT_KEY"]), variable(&["AZURE_STORAGE_SAS_TOKEN"]), None],
+    ];
+    let mut builder = MicrosoftAzureBuilder::new();
+    match sources.into_iter().find(|source| source.iter().any(Option::is_some)).unwrap_or_default() {
+        [Some(key), ..] => return Ok(builder.with_access_key(key.trim())),
+        [_, Some(signature), _] => return Ok(builder.with_config(AzureConfigKey::SasKey, signature.trim())),
+        [.., Some(token)] => return Ok(builder.with_bearer_token_authorization(check_token(&token)?)),
+        _ => {}
+    }
+    if let Some(host) = env.first(&["AZURE_POD_IDENTITY_AUTHORITY_HOST"]) {
+        let host = check_url("AZURE_POD_IDENTITY_AUTHORITY_HOST", &host)?;
+        builder = builder.with_msi_endpoint(host + "/metadata/identity/oauth2/token");
+    }
+    for (name, key) in IDENTITY {
+        if let Some(value) = env.first(&[name]) {
+            // AKS ends the authority's URL with a slash, and object_store adds another.
+            let is_url = matches!(key, AzureConfigKey::AuthorityHost | AzureConfigKey::MsiEndpoint);
+            builder = builder.with_config(key, if is_url { check_url(name, &value)? } else { value });
+        }
+    }
+    Ok(builder)
+}
+
+/// If these headers tell of a copy that is under way, waits a moment and returns true.
+pub async fn is_copying(headers: &HeaderMap) -> Result<bool> {
+    match text(headers, "x-ms-copy-status") {
+        "" | "success" => Ok(false),
+        "pending" => {
+            tokio::time::sleep(COPY_POLL).await;
+            Ok(true)
+        }
+        ended => {
+            let why = text(headers, "x-ms-copy-status-description");
+            Err(Status::Conflict.error(format!("the copy {ended:.20}: {why:.300}")))
+        }
+    }
+}
