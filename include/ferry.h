@@ -187,6 +187,21 @@
 // In place of an offset: read the whole file, and give SIZE_MISMATCH if there is no room for it.
 #define FERRY_WHOLE_FILE 18446744073709551615ull
 
+// For ferry_url_parse: s3, gs, azure, abfss, file or mem.
+#define FERRY_URL_SCHEME 1
+
+// For ferry_url_parse: the bucket, or Azure's container. Empty for a file URL.
+#define FERRY_URL_BUCKET 2
+
+// For ferry_url_parse: what follows the bucket, without the slash before it or any after it.
+#define FERRY_URL_PATH 3
+
+// For ferry_url_parse: Azure's storage account, or else empty.
+#define FERRY_URL_ACCOUNT 4
+
+// For ferry_url_parse: "anonymous" for a URL such as s3://anonymous@bucket, or else empty.
+#define FERRY_URL_USER 5
+
 // A pool whose threads share one queue.
 #define FERRY_MQ_POOL_NORMAL 0
 
@@ -247,6 +262,9 @@ typedef struct ferry_cluster_worker ferry_cluster_worker;
 // Where a ferry_credentials_fn puts its answer. It is valid only during that call.
 typedef struct ferry_credentials ferry_credentials;
 
+// One unanswered call of a ferry_fetch_fn.
+typedef struct ferry_fetch ferry_fetch;
+
 // The files under one URL, such as s3://bucket/prefix or file:///dir. Paths are relative to it, and taken exactly.
 typedef struct ferry_fs ferry_fs;
 
@@ -265,6 +283,9 @@ typedef struct ferry_mq_reply ferry_mq_reply;
 
 // A message queue server. Open it, add pools and handlers, then start it.
 typedef struct ferry_mq_server ferry_mq_server;
+
+// The most recently used small objects, and the knowledge that others are missing.
+typedef struct ferry_object_cache ferry_object_cache;
 
 // Completed requests, waiting for an event loop to collect them.
 typedef struct ferry_queue ferry_queue;
@@ -360,6 +381,18 @@ typedef struct {
   // A CUstream or cudaStream_t. Read only with FERRY_FLAG_CUDA_STREAM, since 0 is a real stream.
   void *cuda_stream;
 } ferry_submit;
+
+// Files that go with a model: `folder` (NULL: the top) of any filesystem, and the local directory that gets them, in
+// which a leading ~, $NAME and ${NAME} are expanded.
+typedef struct {
+  ferry_fs *fs;
+  const char *folder;
+  const char *directory;
+} ferry_extra_files;
+
+// Fetches `key`, which it borrows. It must see that ferry_fetch_finish is called once, now or later, on any thread.
+// Each call has a thread of its own, where it may block and wait for requests. Close waits for it to return.
+typedef void (*ferry_fetch_fn)(void *user, const char *key, ferry_fetch *fetch);
 
 // One payload. For LMCache's operations it holds one msgpack value; for your own types it may hold anything.
 typedef struct {
@@ -662,6 +695,105 @@ ferry_status ferry_fs_list(ferry_fs *fs,
                            const char *token,
                            const ferry_submit *submit,
                            ferry_request **out);
+
+// Downloads the files under `folder` (NULL: the top), or the one file of that name, into the local `directory`.
+// Each appears only when it is whole, and one that is up to date is passed over. If any fails the request does, and if
+// there are none it gives NOT_FOUND. It reports progress, and the item's bytes are those that were fetched.
+// Options: `include` (a substring) and `exclude` (a suffix), which may be repeated, `prune` and `durable`.
+ferry_status ferry_fs_download(ferry_fs *fs,
+                               const char *folder,
+                               const char *directory,
+                               const char *const *options,
+                               const ferry_submit *submit,
+                               ferry_request **out);
+
+// Uploads the files under the local `directory` into `folder` (NULL: the top), following links. If `directory` is a
+// file, `folder` is its new name. Options, progress and failures are as for ferry_fs_download.
+ferry_status ferry_fs_upload(ferry_fs *fs,
+                             const char *directory,
+                             const char *folder,
+                             const char *const *options,
+                             const ferry_submit *submit,
+                             ferry_request **out);
+
+// Downloads the model under `folder` (NULL: the top) into the local `directory`, which gets refs/main and
+// snapshots/HASH/ as in a Hugging Face cache. It holds the old model or the new one at every moment, and any number of
+// processes may ask at once. The request's data is the snapshot's path, and its entries name the directories of the
+// extra files. It reports progress. Options: `mode` (full, no_weights or tokenizer) and `durable`.
+ferry_status ferry_fs_pull_model(ferry_fs *fs,
+                                 const char *folder,
+                                 const char *directory,
+                                 const ferry_extra_files *extras,
+                                 size_t extra_count,
+                                 const char *const *options,
+                                 const ferry_submit *submit,
+                                 ferry_request **out);
+
+// Uploads a model into `folder` (NULL: the top): the snapshot that refs/main names, if `directory` has one, or else all
+// of `directory`. The `hash` object is written last. Options and progress are as for ferry_fs_upload.
+ferry_status ferry_fs_push_model(ferry_fs *fs,
+                                 const char *directory,
+                                 const char *folder,
+                                 const char *const *options,
+                                 const ferry_submit *submit,
+                                 ferry_request **out);
+
+// The directory to pull a model into: `model_id` if that is an existing path, or else its folder in the cache that the
+// HF_* variables name. With the option `snapshot=true` it gives the folder to load from, or NOT_FOUND. The option
+// `cache` stands in for the variables. It looks at the local disk, on the caller's thread.
+ferry_status ferry_model_folder(const char *model_id,
+                                const char *const *options,
+                                char *buffer,
+                                size_t capacity,
+                                size_t *len);
+
+// The directory to download a LoRA adapter into, inside the same cache. `lora_id` is base:adapter, and `url` holds a
+// folder for each adapter. With the option `remote=true` it gives that folder's path under `url`.
+ferry_status ferry_lora_folder(const char *url,
+                               const char *lora_id,
+                               const char *const *options,
+                               char *buffer,
+                               size_t capacity,
+                               size_t *len);
+
+// Opens a cache of the files under `url`, whose keys are their paths. It also takes the options of ferry_fs_open.
+ferry_status ferry_object_cache_open(ferry_runtime *runtime,
+                                     const char *url,
+                                     const char *const *options,
+                                     ferry_object_cache **out);
+
+// Opens a cache of what `fetch` answers.
+ferry_status ferry_object_cache_open_with(ferry_runtime *runtime,
+                                          const char *const *options,
+                                          ferry_fetch_fn fetch,
+                                          void *user,
+                                          ferry_destroy_fn destroy,
+                                          ferry_object_cache **out);
+
+// Answers a fetch and frees it, also after its cache is gone. With OK, `data` is the object, of at most 1 GiB, which is
+// copied. NOT_FOUND is cached as missing. Any other status is not cached, and `data` is the error's text.
+ferry_status ferry_fetch_finish(ferry_fetch *fetch, ferry_status status, const void *data, size_t len);
+
+// Gives the object as the request's data, or NOT_FOUND. Requests for one key share one fetch, and cancelling one of
+// them does not stop it. Flags: FERRY_FLAG_TEXT.
+ferry_status ferry_object_cache_get(ferry_object_cache *cache,
+                                    const char *key,
+                                    const ferry_submit *submit,
+                                    ferry_request **out);
+
+// Forgets `key` (NULL: all). A later get fetches anew, even if an earlier fetch is still under way.
+ferry_status ferry_object_cache_invalidate(ferry_object_cache *cache, const char *key);
+
+// How many keys, present or missing, are cached and have not expired.
+size_t ferry_object_cache_len(const ferry_object_cache *cache);
+
+// Unfinished requests complete as CANCELLED. It does not wait for answers that are still owed.
+ferry_status ferry_object_cache_close(ferry_object_cache *cache);
+
+void ferry_object_cache_release(ferry_object_cache *cache);
+
+// Gives one FERRY_URL_ part of a store's URL, or INVALID if it is not such a URL.
+ferry_status ferry_url_parse(const char *url, uint32_t part, char *buffer, size_t capacity, size_t *len);
 
 // Opens a client of a tcp://, ipc:// or inproc:// URL. The option `dialect` is required: 0.4.4, 0.5.7 or plain.
 // It connects in the background, and again whenever the connection ends, so the server need not exist yet.

@@ -1,9 +1,40 @@
 // The cloud filesystem. Include ferry.hpp.
 #pragma once
 
+#include "object_cache.hpp"
 #include "request.hpp"
 
 namespace ferry {
+
+// The parts of a store's URL. The constructor throws if it is not one.
+struct Url {
+  explicit Url(const std::string &url) {
+    auto part = [&](uint32_t which) {
+      return detail::string_from([&](auto... out) { return ferry_url_parse(detail::c_str(url), which, out...); });
+    };
+    scheme = part(FERRY_URL_SCHEME);
+    bucket = part(FERRY_URL_BUCKET);
+    path = part(FERRY_URL_PATH);
+    account = part(FERRY_URL_ACCOUNT);
+    anonymous = !part(FERRY_URL_USER).empty();
+  }
+
+  std::string scheme, bucket, path, account;
+  bool anonymous;
+};
+
+inline std::string model_folder(const std::string &model_id, const Options &options = {}) {
+  return detail::string_from(
+      [&](auto... out) { return ferry_model_folder(detail::c_str(model_id), options.c_array().data(), out...); });
+}
+
+inline std::string lora_folder(const std::string &url, const std::string &lora_id, const Options &options = {}) {
+  return detail::string_from([&](auto... out) {
+    return ferry_lora_folder(detail::c_str(url), detail::c_str(lora_id), options.c_array().data(), out...);
+  });
+}
+
+struct ExtraFiles;
 
 class Fs : public detail::Handle<ferry_fs, ferry_fs_release> {
  public:
@@ -41,6 +72,24 @@ class Fs : public detail::Handle<ferry_fs, ferry_fs_release> {
     return submit.run(ferry_fs_list, c_handle(), detail::c_str(folder), detail::c_str(token));
   }
 
+  Request download(const std::string &folder, const std::string &directory, const Options &options = {},
+                   const Submit &submit = {}) const {
+    return tree(ferry_fs_download, folder, directory, options, submit);
+  }
+  Request upload(const std::string &directory, const std::string &folder, const Options &options = {},
+                 const Submit &submit = {}) const {
+    return tree(ferry_fs_upload, directory, folder, options, submit);
+  }
+  // The snapshot's path is in data().
+  Request pull_model(const std::string &folder, const std::string &directory, const Options &options = {},
+                     const Submit &submit = {}) const;
+  Request pull_model(const std::string &folder, const std::string &directory, const std::vector<ExtraFiles> &extras,
+                     const Options &options, const Submit &submit) const;
+  Request push_model(const std::string &directory, const std::string &folder, const Options &options = {},
+                     const Submit &submit = {}) const {
+    return tree(ferry_fs_push_model, directory, folder, options, submit);
+  }
+
   // These two wait, and throw on any error.
   bool exists(const std::string &path) const {
     Request request = stat(path);
@@ -61,6 +110,34 @@ class Fs : public detail::Handle<ferry_fs, ferry_fs_release> {
   }
 
   Status close() const noexcept { return ferry_fs_close(c_handle()); }
+
+ private:
+  Request tree(decltype(ferry_fs_download) *function, const std::string &from, const std::string &to,
+               const Options &options, const Submit &submit) const {
+    return submit.run(function, c_handle(), detail::c_str(from), detail::c_str(to), options.c_array().data());
+  }
 };
+
+// Keep a copy of `fs` until the pull is complete: releasing the last one cancels it.
+struct ExtraFiles {
+  Fs fs;
+  std::string folder, directory;
+};
+
+inline Request Fs::pull_model(const std::string &folder, const std::string &directory, const Options &options,
+                              const Submit &submit) const {
+  return pull_model(folder, directory, {}, options, submit);
+}
+
+inline Request Fs::pull_model(const std::string &folder, const std::string &directory,
+                              const std::vector<ExtraFiles> &extras, const Options &options,
+                              const Submit &submit) const {
+  std::vector<ferry_extra_files> c_extras;
+  for (const ExtraFiles &extra : extras) {
+    c_extras.push_back({extra.fs.c_handle(), detail::c_str(extra.folder), detail::c_str(extra.directory)});
+  }
+  return submit.run(ferry_fs_pull_model, c_handle(), detail::c_str(folder), detail::c_str(directory), c_extras.data(),
+                    c_extras.size(), options.c_array().data());
+}
 
 }  // namespace ferry

@@ -115,22 +115,19 @@ impl Fs {
 
     /// Reads into memory of our own, which is allocated only once the size is known to be within the limits.
     pub async fn bytes_of(&self, object: &Object, extent: Extent) -> Result<Vec<u8>> {
-        let owned = Owned::default();
+        let mut owned = Owned::default();
         let accept = |meta: &Meta| match extent.available(meta.size) {
             len if len > extent.room => Err(Error::size_mismatch(len, extent.room)),
             len if len > self.max_fetch_bytes => {
                 Err(Error::size_mismatch(len, self.max_fetch_bytes).context("option max_fetch_bytes"))
             }
             len => {
-                // With room for the NUL that a request's data gets.
-                let mut data = vec![0; len as usize + 1];
-                data.pop();
-                *owned.0.lock() = data;
+                owned = Owned::zeroed(len);
                 Ok(Arc::new(owned.clone()) as _)
             }
         };
         object.read(Read { range: extent.range(), pinned: None, verify: self.verify }, accept).await?;
-        Ok(std::mem::take(&mut owned.0.lock()))
+        Ok(owned.take())
     }
 }
 
@@ -139,8 +136,22 @@ pub(super) fn check_text(data: &[u8]) -> Result<&str> {
         .map_err(|error| Status::Corrupt.error(format!("it is not UTF-8 at byte {}", error.valid_up_to())))
 }
 
+/// Memory of our own, as a sink.
 #[derive(Clone, Default)]
-struct Owned(Arc<Mutex<Vec<u8>>>);
+pub(super) struct Owned(Arc<Mutex<Vec<u8>>>);
+
+impl Owned {
+    pub fn zeroed(len: u64) -> Self {
+        // With room for the NUL that a request's data gets.
+        let mut data = vec![0; len as usize + 1];
+        data.pop();
+        Self(Arc::new(Mutex::new(data)))
+    }
+
+    pub fn take(&self) -> Vec<u8> {
+        std::mem::take(&mut self.0.lock())
+    }
+}
 
 struct OwnedWriter {
     owned: Owned,

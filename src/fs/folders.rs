@@ -44,7 +44,7 @@ impl Fs {
     }
 
     /// One page, with names relative to the folder, and without the folder's own marker.
-    async fn page(&self, list: &List, priority: u32) -> Result<Page> {
+    pub(super) async fn page(&self, list: &List, priority: u32) -> Result<Page> {
         let mut page = self.engine.list(list, priority).await?;
         page.entries.retain(|(name, _)| name.len() > list.prefix.len());
         page.entries.iter_mut().for_each(|(name, _)| name.replace_range(..list.prefix.len(), ""));

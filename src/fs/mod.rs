@@ -1,11 +1,15 @@
 //! The cloud filesystem: files, trees and models under one URL.
 
+pub mod cache;
 mod files;
 mod folders;
+pub mod model;
+mod tree;
 
 use std::sync::Arc;
 
 pub use self::files::Extent;
+use crate::runtime::metrics::Counter;
 use crate::runtime::units::{MIB, TIB};
 use crate::runtime::{Options, Result, Runtime, Scope, Status};
 use crate::store::{Location, Scheme};
@@ -17,6 +21,8 @@ pub struct Fs {
     pub location: Location,
     verify: bool,
     max_fetch_bytes: u64,
+    max_files: usize,
+    lock_waits: Counter,
 }
 
 impl Fs {
@@ -26,8 +32,11 @@ impl Fs {
         let engine = Engine::open(&scope, &location, &mut options)?;
         let verify = options.flag("verify", true)?;
         let max_fetch_bytes = options.size("max_fetch_bytes", 256 * MIB, 0..=TIB)?;
+        let max_files = options.count("max_files", 1_000_000, 1..=1 << 32)?;
         options.finish()?;
-        Ok(Self { scope, engine, location, verify, max_fetch_bytes })
+        let help = "Downloads that had to wait for another one's lock.";
+        let lock_waits = scope.runtime().metrics.counter("ferry_fs_lock_waits_total", help, &[]);
+        Ok(Self { scope, engine, location, verify, max_fetch_bytes, max_files, lock_waits })
     }
 
     pub fn close(&self) -> Status {

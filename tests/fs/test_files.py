@@ -3,16 +3,10 @@
 import pytest
 
 from support.abi import FerryError, lib
-from support.fs import Fs
+from support.fs import Fs, url_parts
 from support.kv import MIB, noise
 
 FOLDERS = lib.FERRY_FLAG_FOLDERS_ONLY
-
-
-@pytest.fixture
-def fs(runtime, store):
-    with Fs(runtime, store.url, **store.options, part_size="5MiB") as fs:
-        yield fs
 
 
 @pytest.mark.parametrize("size", [0, 7, 10 * MIB + 1])
@@ -53,11 +47,10 @@ def test_a_fetch_is_limited_by_the_call_and_by_the_handle(runtime, mem_store):
     assert "max_fetch_bytes" in by_handle.errors[0]
 
 
-def test_text_that_is_not_utf8_is_corrupt_and_not_missing(runtime, mem_store):
-    fs = Fs(runtime, mem_store.url)
-    fs.put({"good": "é🙂".encode(), "bad": b"ab\xff"})
-    assert fs.fetch("good", flags=lib.FERRY_FLAG_TEXT).ok().data.decode() == "é🙂"
-    request = fs.fetch("bad", flags=lib.FERRY_FLAG_TEXT)
+def test_text_that_is_not_utf8_is_corrupt_and_not_missing(mem):
+    mem.put({"good": "é🙂".encode(), "bad": b"ab\xff"})
+    assert mem.fetch("good", flags=lib.FERRY_FLAG_TEXT).ok().data.decode() == "é🙂"
+    request = mem.fetch("bad", flags=lib.FERRY_FLAG_TEXT)
     assert request.wait() == "CORRUPT" and "byte 2" in request.errors[0]
 
 
@@ -74,12 +67,11 @@ def test_a_folder_ends_at_its_slash(fs):
         fs.list(flags=FOLDERS | lib.FERRY_FLAG_RECURSIVE)
 
 
-def test_subfolders_go_on_past_the_first_page(runtime, s3_store):
-    fs = Fs(runtime, s3_store.url, **s3_store.options)
+def test_subfolders_go_on_past_the_first_page(mem):
     adapters = [f"z{i:04}" for i in range(1003)]
-    fs.put({f"lora/{name}/f": b"" for name in adapters} | {f"lora/a{i}": b"" for i in range(1000)})
-    assert fs.list("lora", flags=FOLDERS).ok().entries
-    assert fs.names("lora", FOLDERS) == adapters
+    mem.put({f"lora/{name}/f": b"" for name in adapters} | {f"lora/a{i}": b"" for i in range(1001)})
+    assert mem.list("lora", flags=FOLDERS).ok().entries
+    assert mem.names("lora", FOLDERS) == adapters
 
 
 def test_folder_markers_are_folders(runtime, minio, bucket):
@@ -95,3 +87,33 @@ def test_an_error_is_never_missing_or_an_empty_list(runtime, proxy, proxied_stor
     proxy.rule = lambda exchange: exchange.fail(status, code)
     requests = [fs.stat("f"), fs.fetch("f"), fs.list(), fs.list(flags=FOLDERS)]
     assert [request.wait() for request in requests] == [ours] * 4
+
+
+@pytest.mark.parametrize(
+    ("url", "parts"),
+    [
+        ("s3://b", ("s3", "b", "", "", "")),
+        ("GS://anonymous@b/p/q/", ("gs", "b", "p/q", "", "anonymous")),
+        ("s3://b/anonymous@x/y", ("s3", "b", "anonymous@x/y", "", "")),
+        ("azure://c@acct.blob.core.windows.net/p%20?", ("azure", "c", "p%20?", "acct", "")),
+        ("azure://anonymous@acct.dfs.core.windows.net", ("azure", "anonymous", "", "acct", "")),
+        ("abfss://anonymous@c@acct.dfs.core.windows.net/a@b", ("abfss", "c", "a@b", "acct", "anonymous")),
+        ("file:///tmp/x", ("file", "", "tmp/x", "", "")),
+    ],
+)
+def test_a_url_is_split_into_its_parts(url, parts):
+    assert url_parts(url) == parts
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        *["/local/path", "http://host/p", "gs://", "gs://notanonymous@b", "gs://user:hunter2@b", "azure://c/p"],
+        *["azure://@a.blob.core.windows.net", "azure://c@.blob.core.windows.net", "azure://c@a.example.com"],
+        "abfss://c@a.blob.core.windows.net",
+    ],
+)
+def test_a_bad_url_is_refused(url):
+    with pytest.raises(FerryError, match="INVALID") as refusal:
+        url_parts(url)
+    assert "hunter2" not in str(refusal.value)

@@ -1,9 +1,19 @@
-"""A real small model, downloaded from the Hugging Face hub into .tools."""
+"""A made-up model, and a real small one that is downloaded from the Hugging Face hub into .tools."""
 
 import sys
 from pathlib import Path
 
 from . import tools
+
+TOKENIZER_FILES = {
+    name: name.encode()
+    for name in [
+        *["config.json", "generation_config.json", "tokenizer.json", "special_tokens_map.json", "vocab.json"],
+        *["merges.txt", "spiece.model", "chat_template.jinja", "templates/tools.jinja", "tokenization_custom.py"],
+    ]
+}
+OTHER_FILES = {"README.md": b"", "model.safetensors.index.json": b"{}", "tokenizer/notes.txt": b"notes"}
+MODEL = TOKENIZER_FILES | OTHER_FILES | {"model.safetensors": b"w" * 400_000, "tokenizer/pytorch_model.bin": b"w"}
 
 MODEL_ID = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -110,7 +110,7 @@ pub unsafe extern "C" fn ferry_fs_list(
     unsafe {
         submit::submit(submit, out, |settings| {
             let token = convert::optional_text(token, "token")?.filter(|token| !token.is_empty());
-            handle::get(fs)?.list(convert::optional_text(folder, "folder")?.unwrap_or_default(), token, settings)
+            handle::get(fs)?.list(super::folder(folder)?, token, settings)
         })
     }
 }

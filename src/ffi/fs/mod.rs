@@ -1,5 +1,13 @@
 mod files;
 
+mod trees;
+
+mod models;
+
+mod objects;
+
+mod url;
+
 use std::ffi::c_char;
 use std::sync::Arc;
 
@@ -7,10 +15,16 @@ use super::convert;
 use super::handle::{self, handle};
 use super::types::{ferry_runtime, ferry_status};
 use crate::fs::Fs;
+use crate::runtime::Result;
 
 /// The files under one URL, such as s3://bucket/prefix or file:///dir. Paths are relative to it, and taken exactly.
 pub struct ferry_fs;
 handle!(ferry_fs => Fs, close);
+
+unsafe fn folder<'a>(folder: *const c_char) -> Result<&'a str> {
+    // SAFETY: passed on from the caller.
+    Ok(unsafe { convert::optional_text(folder, "folder") }?.unwrap_or_default())
+}
 
 /// Opens a filesystem. It makes no request.
 #[unsafe(no_mangle)]

@@ -3,7 +3,12 @@
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::SystemTime;
+
+use rustix::fs::{FallocateFlags, fallocate};
+use rustix::io::{Errno, retry_on_intr};
 
 use super::LocalFile;
 use crate::runtime::{Error, Result, Status};
@@ -19,6 +24,7 @@ pub struct Staged {
     file: LocalFile,
     temporary: PathBuf,
     target: PathBuf,
+    is_published: AtomicBool,
 }
 
 impl Staged {
@@ -33,7 +39,18 @@ impl Staged {
                 created = fs::create_dir_all(folder_of(&target)).and_then(|()| File::create_new(&temporary));
             }
         }
-        Ok(Self { file: LocalFile::new(created.map_err(write_error)?, 0), temporary, target })
+        let file = created.map_err(write_error)?;
+        // The lock tells this file from one that a killed process left. Without locks, none is ever swept away.
+        let _ = file.try_lock();
+        Ok(Self { file: LocalFile::new(file, 0), temporary, target, is_published: AtomicBool::new(false) })
+    }
+
+    /// Takes the disk space now, so that a full disk shows at once and parts in any order leave no fragments.
+    pub fn reserving(self, size: u64) -> Result<Self> {
+        match retry_on_intr(|| fallocate(self.file.handle(), FallocateFlags::empty(), 0, size)) {
+            Ok(()) | Err(Errno::NOTSUP | Errno::NOSYS | Errno::INVAL) => Ok(self),
+            Err(error) => Err(io::Error::from(error).into()),
+        }
     }
 
     pub fn file(&self) -> &LocalFile {
@@ -43,7 +60,11 @@ impl Staged {
     /// Conditional writers take turns under a lock on the folder, so of two that race, one sees the other.
     pub fn publish(&self, durable: bool, precondition: Option<Precondition<'_>>) -> Result<()> {
         // The kernel's own stamp moves only each tick, and inodes are reused: two versions could look alike.
-        self.file.handle().set_modified(SystemTime::now())?;
+        self.publish_dated(SystemTime::now(), durable, precondition)
+    }
+
+    pub fn publish_dated(&self, time: SystemTime, durable: bool, precondition: Option<Precondition<'_>>) -> Result<()> {
+        self.file.handle().set_modified(time)?;
         if durable {
             self.file.handle().sync_all()?;
         }
@@ -55,7 +76,8 @@ impl Staged {
             precondition(&self.target)?;
         }
         fs::rename(&self.temporary, &self.target).map_err(write_error)?;
-        drop(locked);
+        self.is_published.store(true, Relaxed);
+        drop((locked, Unlock(self.file.handle())));
         Ok(folder.filter(|_| durable).map_or(Ok(()), |folder| folder.sync_all())?)
     }
 }
@@ -71,7 +93,9 @@ impl Drop for Unlock<'_> {
 
 impl Drop for Staged {
     fn drop(&mut self) {
-        let _ = fs::remove_file(&self.temporary);
+        if !*self.is_published.get_mut() {
+            let _ = fs::remove_file(&self.temporary);
+        }
     }
 }
 

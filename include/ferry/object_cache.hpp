@@ -1,0 +1,75 @@
+// The object cache. Include ferry.hpp.
+#pragma once
+
+#include "request.hpp"
+
+namespace ferry {
+
+// An answer that is owed. Move it anywhere and answer once; destroying it unanswered fails the fetch.
+class Fetch {
+ public:
+  explicit Fetch(ferry_fetch *owned) noexcept : fetch_(owned) {}
+  Fetch(Fetch &&other) noexcept : fetch_(std::exchange(other.fetch_, nullptr)) {}
+  Fetch &operator=(Fetch other) noexcept {
+    std::swap(fetch_, other.fetch_);
+    return *this;
+  }
+  ~Fetch() { fail(FERRY_INTERNAL, "the function gave no answer"); }
+
+  void found(std::string_view data) noexcept { finish(FERRY_OK, data); }
+  void missing() noexcept { finish(FERRY_NOT_FOUND, {}); }
+  void fail(Status status, std::string_view why) noexcept { finish(status, why); }
+
+ private:
+  void finish(Status status, std::string_view data) noexcept {
+    if (fetch_) ferry_fetch_finish(std::exchange(fetch_, nullptr), status, data.data(), data.size());
+  }
+
+  ferry_fetch *fetch_;
+};
+
+class ObjectCache : public detail::Handle<ferry_object_cache, ferry_object_cache_release> {
+ public:
+  // It may block, or move `fetch` away to answer later. If it throws first, the exception is the answer.
+  using Function = std::function<void(const std::string &key, Fetch &fetch)>;
+
+  ObjectCache(const Runtime &runtime, const std::string &url, const Options &options = {})
+      : Handle(runtime.shared(), [&](auto out) {
+          return ferry_object_cache_open(runtime.c_handle(), detail::c_str(url), options.c_array().data(), out);
+        }) {}
+
+  ObjectCache(const Runtime &runtime, Function function, const Options &options = {})
+      : Handle(runtime.shared(), [&](auto out) {
+          auto c_options = options.c_array();
+          return ferry_object_cache_open_with(runtime.c_handle(), c_options.data(), call,
+                                              new Function(std::move(function)), detail::destroy<Function>, out);
+        }) {}
+
+  // FERRY_NOT_FOUND, or the object in data().
+  Request get(const std::string &key, const Submit &submit = {}) const {
+    return submit.run(ferry_object_cache_get, c_handle(), detail::c_str(key));
+  }
+  void invalidate(const std::string &key) const {
+    check(ferry_object_cache_invalidate(c_handle(), detail::c_str(key)));
+  }
+  void clear() const { check(ferry_object_cache_invalidate(c_handle(), nullptr)); }
+  size_t size() const noexcept { return ferry_object_cache_len(c_handle()); }
+
+  Status close() const noexcept { return ferry_object_cache_close(c_handle()); }
+
+ private:
+  static void call(void *user, const char *key, ferry_fetch *owned) noexcept {
+    Fetch fetch(owned);
+    try {
+      (*static_cast<Function *>(user))(key, fetch);
+    } catch (const Error &error) {
+      fetch.fail(error.status(), error.what());
+    } catch (const std::exception &error) {
+      fetch.fail(FERRY_INTERNAL, error.what());
+    } catch (...) {
+      fetch.fail(FERRY_INTERNAL, "the function threw");
+    }
+  }
+};
+
+}  // namespace ferry

@@ -1,0 +1,82 @@
+//! The text that names a snapshot: a store's `hash` object, or a cache's `refs/main`.
+
+use std::path::Path;
+
+use crate::fs::tree::Files;
+use crate::fs::tree::local::{at, unless_missing};
+use crate::runtime::{Result, Status};
+use crate::store::Meta;
+use crate::store::file::check_relative;
+
+pub const NAME: &str = "hash";
+/// Where Ray's S3 uploader puts it by mistake.
+const MISPLACED: &str = "hash/main";
+/// For a model that has no `hash` object.
+pub const NONE: &str = "0000000000000000000000000000000000000000";
+
+const MAX_BYTES: u64 = 4096;
+
+pub fn is_object(name: &str) -> bool {
+    name == NAME || name == MISPLACED
+}
+
+/// Takes the hash objects out of a listing, and returns the one that was written last.
+pub fn take_object(files: &mut Files) -> Option<(String, Meta)> {
+    [MISPLACED, NAME].into_iter().filter_map(|name| files.remove_entry(name)).max_by_key(|(_, meta)| meta.modified_ms)
+}
+
+pub fn check_size(size: u64) -> Result<()> {
+    if size > MAX_BYTES {
+        Err(Status::Corrupt.error(format!("it has {size} bytes, too many for a hash")))
+    } else {
+        Ok(())
+    }
+}
+
+/// `None` if there is no such file.
+pub fn read(path: &Path) -> Result<Option<String>> {
+    let Some(file) = unless_missing(path, path.metadata())?.filter(|file| file.is_file()) else { return Ok(None) };
+    let named = |error: crate::runtime::Error| error.context(path.display());
+    check_size(file.len()).map_err(named)?;
+    parse(&at(path, std::fs::read(path))?).map(Some).map_err(named)
+}
+
+/// The result is safe as the name of one folder. PowerShell saves text as UTF-16.
+pub fn parse(bytes: &[u8]) -> Result<String> {
+    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
+        let (pairs, odd) = rest.as_chunks();
+        String::from_utf16(&pairs.iter().copied().map(unit).collect::<Vec<_>>()).ok().filter(|_| odd.is_empty())
+    };
+    let text = match bytes {
+        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
+        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
+        _ => String::from_utf8(bytes.to_vec()).ok(),
+    };
+    let text = text.ok_or_else(|| Status::Corrupt.error("the hash is not UTF-8 text"))?;
+    let hash = text.trim_matches(|c: char| c.is_whitespace() || c == '\u{feff}' || c == '\u{200b}');
+    if hash.contains(|c: char| c.is_control() || c.is_whitespace() || "/\\".contains(c))
+        || check_relative(hash).is_err()
+    {
+        let shown: String = hash.chars().take(80).collect();
+        return Err(Status::Corrupt.error(format!("the hash {shown:?} is not one word that could name a folder")));
+    }
+    Ok(hash.to_owned())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::path::{Component, Path};
+
+    #[test]
+    fn any_accepted_text_is_one_folder_name() {
+        let mut random = fastrand::Rng::with_seed(4);
+        let pieces: [&[u8]; 11] =
+            [b".", b"..", b"/", b"a", b" ", b"\r\n", b"\0", b"\xef\xbb\xbf", b"\xff\xfe", b"\\", b""];
+        let texts = (0..20_000).map(|_| [(); 4].map(|()| random.choice(pieces).unwrap()).concat());
+        let hashes: Vec<_> = texts.filter_map(|text| super::parse(&text).ok()).collect();
+        assert!(hashes.len() > 100);
+        for hash in hashes {
+            assert_eq!(Path::new(&hash).components().collect::<Vec<_>>(), [Component::Normal(hash.as_ref())]);
+        }
+    }
+}

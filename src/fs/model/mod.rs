@@ -1,0 +1,122 @@
+//! Models in the Hugging Face cache layout: `refs/main` names one of `snapshots/<hash>/`.
+
+mod hash;
+mod layout;
+mod mode;
+pub mod resolve;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use self::layout::Layout;
+use self::mode::Mode;
+use super::Fs;
+use super::tree::{Files, Rules, Transfer, absolute, local};
+use crate::runtime::codes::FERRY_PRIORITY_BULK;
+use crate::runtime::{Entry, EntryKind, Env, Error, Launch, Operation, Options, Output, Result, Status, Submit};
+use crate::store::Meta;
+
+const PULL: Operation = Operation { name: "pull", flags: 0, priority: FERRY_PRIORITY_BULK };
+const PUSH: Operation = Operation { name: "push", ..PULL };
+
+/// A folder that is downloaded along with a model.
+pub struct Extra {
+    fs: Arc<Fs>,
+    folder: String,
+    destination: PathBuf,
+}
+
+impl Extra {
+    pub fn new(fs: Arc<Fs>, folder: &str, destination: &str) -> Result<Self> {
+        fs.scope.enter()?;
+        let destination = absolute(&resolve::expand(destination, &Env::capture())?)?;
+        Ok(Self { fs, folder: folder.to_owned(), destination })
+    }
+
+    /// Closing its own filesystem stops it, too.
+    async fn download(self, model: &Transfer, durable: bool) -> Result<Entry> {
+        let (scope, name) = (self.fs.scope.clone(), self.destination.as_os_str().as_encoded_bytes().to_vec());
+        let _open = scope.enter()?;
+        let transfer = Transfer::new(self.fs, &self.folder, durable, model.job.clone());
+        tokio::select! {
+            result = transfer.download_tree(self.destination, Rules::everything(durable)) => result?,
+            () = scope.closing() => return Err(Status::Cancelled.error(format!("{} was closed", scope.name()))),
+        }
+        Ok(Entry { name, kind: EntryKind::Folder, ..Entry::default() })
+    }
+}
+
+impl Fs {
+    pub fn pull(
+        self: Arc<Self>,
+        folder: &str,
+        destination: &str,
+        extras: Vec<Extra>,
+        mut options: Options,
+        submit: Submit,
+    ) -> Result<Launch> {
+        let (folder, layout) = (folder.to_owned(), Layout::new(absolute(destination)?));
+        let (mode, durable) = (options.choice("mode", &Mode::CHOICES)?, options.flag("durable", false)?);
+        options.finish()?;
+        self.scope.clone().submit_one(PULL, submit, move |job| async move {
+            let mut transfer = Transfer::new(self, &folder, durable, job);
+            // One lock for every mode, taken before the listing: each process in turn checks all that it needs.
+            transfer.lock(layout.with(Layout::open_lock)).await?;
+            let mut files = transfer.listing().await?.files;
+            let hash_object = hash::take_object(&mut files);
+            if files.is_empty() {
+                return Err(transfer.nothing_there());
+            }
+            transfer.check_names(files.keys(), &files)?;
+            let hash = fetch_hash(&transfer, &layout, hash_object.as_ref()).await?;
+            files.extend(hash_object.map(|(_, meta)| (hash::NAME.to_owned(), meta)));
+
+            let url = transfer.url();
+            let prepare =
+                layout.with(move |layout| layout.prepare(hash, files, mode).map_err(|error| error.context(url)));
+            let (plan, missing) = transfer.on_disk(prepare).await?;
+            transfer.download_files(missing, |name| layout.staging().join(name)).await?;
+            let mut entries = Vec::new();
+            for extra in extras {
+                entries.push(extra.download(&transfer, durable).await?);
+            }
+            let snapshot = transfer.on_disk(layout.with(move |layout| layout.commit(plan, durable))).await?;
+            let path = snapshot.into_os_string().into_encoded_bytes();
+            transfer.job.set_output(Output::default().with_data(path).with_entries(entries));
+            Ok(transfer.bytes_moved())
+        })
+    }
+
+    pub fn push(self: Arc<Self>, source: &str, folder: &str, options: Options, submit: Submit) -> Result<Launch> {
+        let (folder, layout, rules) = (folder.to_owned(), Layout::new(absolute(source)?), Rules::new(options)?);
+        self.scope.clone().submit_one(PUSH, submit, move |job| async move {
+            let transfer = Transfer::new(self, &folder, rules.durable, job);
+            let (root, hash) = transfer.on_disk(layout.with(Layout::model_to_push)).await?;
+            let sources = transfer.sources(&root).await?;
+            let selects = |name: &str| !hash::is_object(name) && !layout::is_private(name) && rules.selects(name);
+            transfer.upload_files(&root, &sources, selects).await?;
+            if rules.prune {
+                let kept = sources.into_iter().filter(|(name, _)| !hash::is_object(name)).collect();
+                transfer.prune_remote(&kept, hash.is_some().then_some(hash::NAME)).await?;
+            }
+            // Last, so that the new hash never names a model that is half there.
+            if let Some(hash) = hash {
+                transfer.upload_bytes(hash::NAME, hash.into()).await?;
+            }
+            Ok(transfer.bytes_moved())
+        })
+    }
+}
+
+/// The `hash` object is kept like any other file, so a warm run need not read it again.
+async fn fetch_hash(transfer: &Transfer, layout: &Layout, object: Option<&(String, Meta)>) -> Result<String> {
+    let Some((name, meta)) = object.cloned() else { return Ok(hash::NONE.to_owned()) };
+    let named = |error: Error| error.context(format_args!("{}{name}", transfer.url()));
+    hash::check_size(meta.size).map_err(named)?;
+    let (path, listed) = (layout.hash_file(), meta.clone());
+    if !transfer.on_disk(move || Ok(local::is_current(&path, &listed))).await? {
+        transfer.download_files(Files::from([(name.clone(), meta)]), |_| layout.hash_file()).await?;
+    }
+    let path = layout.hash_file();
+    transfer.on_disk(move || hash::parse(&local::at(&path, std::fs::read(&path))?)).await.map_err(named)
+}

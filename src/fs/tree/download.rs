@@ -1,0 +1,216 @@
+//! From a store to the disk.
+
+use std::collections::BTreeSet;
+use std::fs::{self, File};
+use std::io::Write;
+use std::ops::{Bound, Range};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use tokio::sync::Semaphore;
+
+use super::local::{self, at};
+use super::{Files, Rules, SMALL_FILE, Transfer};
+use crate::fs::files::Owned;
+use crate::memory::{Sink, Writer};
+use crate::runtime::{Error, Result, Status, in_parallel};
+use crate::store::file::{Staged, check_relative};
+use crate::store::{List, Meta};
+use crate::transfer::Read;
+
+/// Large files run this many bytes at a time for each connection, and so finish one after another: a run that is
+/// killed has whole files to show for its work.
+const BYTES_PER_CONNECTION: u64 = 16 << 20;
+
+/// All that is under a folder.
+#[derive(Default)]
+pub struct Listing {
+    pub files: Files,
+    /// The folders that have a marker object.
+    marked: Vec<String>,
+}
+
+impl Transfer {
+    pub async fn download_tree(mut self, root: PathBuf, rules: Rules) -> Result<()> {
+        let mut listing = self.listing().await?;
+        let is_one_file = listing.files.is_empty() && listing.marked.is_empty();
+        if is_one_file {
+            listing.files.extend([self.become_parent().await?]);
+        }
+        let url = self.url();
+        if !listing.files.is_empty() && !listing.files.keys().any(|name| rules.selects(name)) {
+            return Err(Status::NotFound.error(format!("no file under {url} matches the options include and exclude")));
+        }
+        listing.marked.retain(|name| rules.selects(name));
+        self.check_names(
+            listing.files.keys().filter(|name| rules.selects(name)).chain(&listing.marked),
+            &listing.files,
+        )?;
+
+        let folder = root.clone();
+        self.lock(move || at(&folder, fs::create_dir_all(&folder).and_then(|()| File::open(&folder)))).await?;
+        let folder = root.clone();
+        let missing = self.on_disk(move || {
+            let Listing { mut files, marked } = listing;
+            if rules.prune && !is_one_file {
+                local::prune(&folder, |name| files.contains_key(name))?;
+            }
+            files.retain(|name, _| rules.selects(name));
+            let parents: BTreeSet<_> = files.keys().filter_map(|name| Path::new(name).parent()).collect();
+            parents.into_iter().for_each(|parent| local::sweep(&folder.join(parent)));
+            for path in marked.iter().map(|name| folder.join(name)) {
+                at(&path, fs::create_dir_all(&path))?;
+            }
+            files.retain(|name, meta| !local::is_current(&folder.join(name), meta));
+            Ok(files)
+        });
+        self.download_files(missing.await?, |name| root.join(name)).await
+    }
+
+    /// Every page. Servers list in any order.
+    pub async fn listing(&self) -> Result<Listing> {
+        // As long a page as the store gives, because a local folder is read again for each.
+        let mut list = List { prefix: self.prefix.to_string(), recursive: true, token: None, limit: 100_000 };
+        let mut listing = Listing::default();
+        loop {
+            let page = self.fs.page(&list, self.job.priority()).await?;
+            for (name, meta) in page.entries {
+                match name.strip_suffix('/') {
+                    Some(folder) => listing.marked.push(folder.to_owned()),
+                    None => listing.files.extend(meta.map(|meta| (name, meta))),
+                }
+            }
+            local::check_count(listing.files.len() + listing.marked.len(), self.fs.max_files)
+                .map_err(|error| error.context(self.url()))?;
+            list.token = page.next;
+            if list.token.is_none() {
+                break;
+            }
+        }
+        // Azure's tools and Hadoop mark a folder with an empty object that has no slash.
+        let is_marker = |name: &str| name.ends_with("_$folder$") || has_children(&listing.files, name);
+        let empty = listing.files.iter().filter(|(name, meta)| meta.size == 0 && is_marker(name));
+        for name in empty.map(|(name, _)| name.clone()).collect::<Vec<_>>() {
+            listing.files.remove(&name);
+        }
+        Ok(listing)
+    }
+
+    /// For a path that has nothing under it, and so may be a file's: moves to its folder, and describes the file.
+    async fn become_parent(&mut self) -> Result<(String, Meta)> {
+        let (path, nothing) = (self.prefix.trim_end_matches('/').to_owned(), self.nothing_there());
+        if path.is_empty() {
+            return Err(nothing);
+        }
+        let meta = self.fs.engine.object(&path, self.job.priority())?.stat().await;
+        let meta = meta.map_err(|error| if error.status == Status::NotFound { nothing } else { error })?;
+        let (parent, name) = path.split_at(path.rfind('/').map_or(0, |slash| slash + 1));
+        self.prefix = parent.into();
+        Ok((name.to_owned(), meta))
+    }
+
+    pub fn nothing_there(&self) -> Error {
+        Status::NotFound.error(format!("there are no files under {}", self.url()))
+    }
+
+    /// Refuses, before anything is written, a name that would leave the destination or that no folder could hold.
+    pub fn check_names<'a>(&self, names: impl IntoIterator<Item = &'a String>, all: &Files) -> Result<()> {
+        names.into_iter().try_for_each(|name| {
+            let checked = if all.contains_key(name) && has_children(all, name) {
+                Err(Error::invalid("one name cannot be both a file and a folder"))
+            } else {
+                check_relative(name)
+            };
+            checked.map_err(|error| error.context(format_args!("{}{name}", self.url())))
+        })
+    }
+
+    /// The first file that fails stops the rest.
+    pub async fn download_files(&self, files: Files, target: impl Fn(&str) -> PathBuf) -> Result<()> {
+        self.expect(files.values().map(|meta| meta.size));
+        let window = self.fs.engine.window();
+        let turns = Arc::new(Semaphore::new(2 * window));
+        let work = files.into_iter().map(|(name, meta)| {
+            let (transfer, turns, target) = (self.clone(), turns.clone(), target(&name));
+            async move {
+                let weight = meta.size.div_ceil(BYTES_PER_CONNECTION).min(window as u64);
+                let _turn = turns.acquire_many(weight as u32).await;
+                transfer.download_file(&name, meta, target).await
+            }
+        });
+        in_parallel(window, work, |()| {}).await
+    }
+
+    async fn download_file(&self, name: &str, meta: Meta, target: PathBuf) -> Result<()> {
+        let (size, stamp, durable, shown) = (meta.size, local::stamp(&meta), self.durable, target.clone());
+        let on_disk = |error: Error| error.context(shown.display());
+        if size <= SMALL_FILE {
+            let owned = Owned::zeroed(size);
+            if size > 0 {
+                self.read_listed(name, meta, Arc::new(owned.clone())).await?;
+            }
+            let write = self.on_disk(move || {
+                let staged = Staged::new(target)?;
+                staged.file().handle().write_all(&owned.take())?;
+                staged.publish_dated(stamp, durable, None)
+            });
+            write.await.map_err(on_disk)?;
+            self.advance(size, 1);
+            return Ok(());
+        }
+        let staged = self.on_disk(move || Staged::new(target)?.reserving(size)).await.map_err(on_disk)?;
+        let sink = Arc::new(Metered { staged, transfer: self.clone() });
+        self.read_listed(name, meta, sink.clone()).await?;
+        self.on_disk(move || sink.staged.publish_dated(stamp, durable, None)).await.map_err(on_disk)?;
+        self.advance(0, 1);
+        Ok(())
+    }
+
+    /// Reads the very version that was listed.
+    async fn read_listed(&self, name: &str, meta: Meta, sink: Arc<dyn Sink>) -> Result<()> {
+        let read = Read { range: 0..meta.size, pinned: Some(meta), verify: self.fs.verify };
+        match self.object(name)?.read(read, |_| Ok(sink)).await {
+            Err(error) if error.status == Status::NotFound => {
+                Err(Status::Conflict.error(format!("it was removed after it was listed: {error}")))
+            }
+            result => result.map(drop),
+        }
+    }
+}
+
+fn has_children(files: &Files, name: &str) -> bool {
+    let folder = format!("{name}/");
+    let mut after = files.range::<str, _>((Bound::Included(&*folder), Bound::Unbounded));
+    after.next().is_some_and(|(next, _)| next.starts_with(&folder))
+}
+
+/// An unfinished file whose bytes count as progress. It is removed before the transfer lets go of its lock.
+struct Metered {
+    staged: Staged,
+    transfer: Transfer,
+}
+
+struct MeteredWriter {
+    writer: Box<dyn Writer>,
+    transfer: Transfer,
+}
+
+impl Sink for Metered {
+    fn writer(&self, range: Range<u64>) -> Box<dyn Writer> {
+        Box::new(MeteredWriter { writer: self.staged.file().writer(range), transfer: self.transfer.clone() })
+    }
+}
+
+#[async_trait]
+impl Writer for MeteredWriter {
+    async fn write(&mut self, frame: Bytes) -> Result<()> {
+        self.transfer.advance(frame.len() as u64, 0);
+        self.writer.write(frame).await
+    }
+
+    async fn finish(self: Box<Self>) -> Result<()> {
+        self.writer.finish().await
+    }
+}

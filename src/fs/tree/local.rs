@@ -1,0 +1,175 @@
+//! The local side of a tree: walking it, locking it, and knowing which object a file came from. All but `Lock` blocks.
+
+use std::fs::{self, File, Metadata, TryLockError};
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use crate::runtime::metrics::Counter;
+use crate::runtime::threads::blocking;
+use crate::runtime::{Error, Result, Status};
+use crate::store::Meta;
+use crate::store::file::STAGING_PREFIX;
+
+const LONGEST_LOCK_PAUSE: Duration = Duration::from_millis(100);
+const NANOS: u32 = 1_000_000_000;
+
+/// Names the path in a local error. NOT_FOUND is kept for what a store does not have.
+pub fn at<T>(path: &Path, result: io::Result<T>) -> Result<T> {
+    result.map_err(|error| {
+        let error = Error::from(error).context(path.display());
+        if error.status == Status::NotFound { Error { status: Status::Io, ..error } } else { error }
+    })
+}
+
+pub fn unless_missing<T>(path: &Path, result: io::Result<T>) -> Result<Option<T>> {
+    match result {
+        Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => Ok(None),
+        result => at(path, result).map(Some),
+    }
+}
+
+/// The modification time of a downloaded file: the object's own second, and a digest of its version as the fraction.
+/// It lands with the file, follows it through links and renames, and is lost if anyone edits it.
+pub fn stamp(meta: &Meta) -> SystemTime {
+    let identity = if meta.version.is_empty() { &meta.modified_ms.to_string() } else { meta.version.trim_matches('"') };
+    let [a, b, c, d, ..] = *blake3::hash(identity.as_bytes()).as_bytes();
+    UNIX_EPOCH + Duration::new(meta.modified_ms.max(0) as u64 / 1000, u32::from_le_bytes([a, b, c, d]) % NANOS)
+}
+
+/// True if the file is a whole copy of this version of the object.
+pub fn is_current(path: &Path, meta: &Meta) -> bool {
+    let Some(file) = path.symlink_metadata().ok().filter(|file| file.is_file() && file.len() == meta.size) else {
+        return false;
+    };
+    let expected = stamp(meta).duration_since(UNIX_EPOCH).unwrap_or_default();
+    let (nanos, digest) = (file.mtime_nsec() as u32, expected.subsec_nanos());
+    // Some file systems and archives keep a coarser time. Then the second must agree too.
+    let is_rounded = [100, 1000, 1_000_000, NANOS].iter().any(|tick| nanos == digest - digest % tick);
+    nanos == digest || (is_rounded && file.mtime() as u64 == expected.as_secs())
+}
+
+/// Everything under `root` that is not a folder, links included, relative to it. A missing root is empty.
+pub fn walk(root: &Path) -> Result<Vec<PathBuf>> {
+    Ok(files_and_folders(root)?.0)
+}
+
+/// A folder comes before those inside it, and the root first.
+fn files_and_folders(root: &Path) -> Result<(Vec<PathBuf>, Vec<PathBuf>)> {
+    let (mut found, mut folders, mut visited) = (Vec::new(), vec![PathBuf::new()], 0);
+    while let Some(folder) = folders.get(visited).cloned() {
+        visited += 1;
+        let path = root.join(&folder);
+        for entry in unless_missing(&path, fs::read_dir(&path))?.into_iter().flatten() {
+            let entry = at(&path, entry)?;
+            let is_folder = at(&path, entry.file_type())?.is_dir();
+            if is_folder { &mut folders } else { &mut found }.push(folder.join(entry.file_name()));
+        }
+    }
+    Ok((found, folders))
+}
+
+/// Removes the files under `root` that `keep` does not name, and then the empty folders.
+pub fn prune(root: &Path, keep: impl Fn(&str) -> bool) -> Result<()> {
+    let (files, folders) = files_and_folders(root)?;
+    for name in files.into_iter().filter(|name| !name.to_str().is_some_and(&keep)) {
+        let path = root.join(name);
+        unless_missing(&path, fs::remove_file(&path))?;
+    }
+    folders[1..].iter().rev().for_each(|folder| _ = fs::remove_dir(root.join(folder)));
+    Ok(())
+}
+
+/// Removes the unfinished files that a killed process left in one folder. A live writer has its own locked.
+pub fn sweep(folder: &Path) {
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    for entry in entries.filter(|entry| entry.file_name().as_encoded_bytes().starts_with(STAGING_PREFIX.as_bytes())) {
+        if File::options().write(true).open(entry.path()).is_ok_and(|file| file.try_lock().is_ok()) {
+            let _ = fs::remove_file(entry.path());
+        }
+    }
+}
+
+pub fn make_parent(path: &Path) -> Result<()> {
+    path.parent().map_or(Ok(()), |parent| at(parent, fs::create_dir_all(parent)))
+}
+
+/// The names and sizes of the files to upload from `root`. Links are followed, since model caches are made of them.
+pub fn sources(root: &Path, limit: usize) -> Result<Vec<(String, u64)>> {
+    let mut sources = Sources { found: Vec::new(), inside: Vec::new(), limit };
+    sources.folder(root, &at(root, root.metadata())?, "")?;
+    sources.found.sort_unstable();
+    Ok(sources.found)
+}
+
+struct Sources {
+    found: Vec<(String, u64)>,
+    inside: Vec<(u64, u64)>,
+    limit: usize,
+}
+
+impl Sources {
+    fn folder(&mut self, path: &Path, metadata: &Metadata, prefix: &str) -> Result<()> {
+        let identity = (metadata.dev(), metadata.ino());
+        if self.inside.contains(&identity) {
+            return Err(Error::invalid(format!("{} is a link to a folder that holds it", path.display())));
+        }
+        self.inside.push(identity);
+        for entry in at(path, fs::read_dir(path))? {
+            let path = at(path, entry)?.path();
+            let name = path.file_name().and_then(|name| name.to_str());
+            let name = name.ok_or_else(|| Error::invalid(format!("the name of {path:?} is not UTF-8")))?;
+            if name.starts_with(STAGING_PREFIX) {
+                continue;
+            }
+            // A broken link is an error: passing over it would upload a model with a file missing.
+            let metadata = at(&path, path.metadata())?;
+            if metadata.is_dir() {
+                self.folder(&path, &metadata, &format!("{prefix}{name}/"))?;
+            } else if metadata.is_file() {
+                self.found.push((format!("{prefix}{name}"), metadata.len()));
+                check_count(self.found.len(), self.limit)?;
+            }
+        }
+        self.inside.pop();
+        Ok(())
+    }
+}
+
+pub fn check_count(files: usize, limit: usize) -> Result<()> {
+    if files > limit {
+        Err(Error::invalid(format!("it has more than {limit} files (option max_files)")))
+    } else {
+        Ok(())
+    }
+}
+
+/// An exclusive `flock`, which the kernel lets go of when its process dies.
+pub struct Lock(File);
+
+impl Lock {
+    /// Polls, because a thread that waits in `flock` cannot be cancelled.
+    pub async fn acquire(file: File, waits: &Counter) -> Result<Arc<Self>> {
+        let (lock, first_pause) = (Arc::new(Self(file)), Duration::from_millis(2));
+        let mut pause = first_pause;
+        loop {
+            let attempt = lock.clone();
+            match blocking(move || Ok(attempt.0.try_lock())).await? {
+                Ok(()) => return Ok(lock),
+                Err(TryLockError::Error(error)) => return Err(Error::from(error).context("flock")),
+                Err(TryLockError::WouldBlock) => waits.inc_by((pause == first_pause).into()),
+            }
+            tokio::time::sleep(pause).await;
+            pause = LONGEST_LOCK_PAUSE.min(pause * 2);
+        }
+    }
+}
+
+impl Drop for Lock {
+    /// Closing would not unlock while a forked child has a copy of the descriptor.
+    fn drop(&mut self) {
+        let _ = self.0.unlock();
+    }
+}

@@ -1,0 +1,144 @@
+//! Whole folders, between a store and the local disk.
+
+mod download;
+pub mod local;
+mod upload;
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use self::local::Lock;
+use super::Fs;
+use super::folders::prefix_of;
+use crate::runtime::codes::FERRY_PRIORITY_BULK;
+use crate::runtime::threads::blocking;
+use crate::runtime::{Error, Job, Launch, Operation, Options, Result, Submit};
+use crate::store::Meta;
+use crate::transfer::Object;
+
+const DOWNLOAD: Operation = Operation { name: "download", flags: 0, priority: FERRY_PRIORITY_BULK };
+const UPLOAD: Operation = Operation { name: "upload", ..DOWNLOAD };
+
+/// A file up to this size passes through memory, so that it takes one trip to a file thread rather than several.
+const SMALL_FILE: u64 = 256 << 10;
+
+/// The files of a folder, by their names inside it.
+pub type Files = BTreeMap<String, Meta>;
+
+/// What to copy, and how.
+#[derive(Default)]
+pub struct Rules {
+    include: Vec<String>,
+    exclude: Vec<String>,
+    /// Remove from the destination what the source does not have.
+    pub prune: bool,
+    pub durable: bool,
+}
+
+impl Rules {
+    pub fn new(mut options: Options) -> Result<Self> {
+        let include = options.list("include");
+        let exclude: Vec<_> =
+            options.list("exclude").iter().map(|suffix| suffix.trim_start_matches('*').to_owned()).collect();
+        if exclude.iter().any(String::is_empty) {
+            return Err(Error::invalid("option exclude is empty, which would exclude every file"));
+        }
+        let (prune, durable) = (options.flag("prune", false)?, options.flag("durable", false)?);
+        options.finish().map(|()| Self { include, exclude, prune, durable })
+    }
+
+    pub fn everything(durable: bool) -> Self {
+        Self { durable, ..Self::default() }
+    }
+
+    pub fn selects(&self, name: &str) -> bool {
+        (self.include.is_empty() || self.include.iter().any(|part| name.contains(part)))
+            && !self.exclude.iter().any(|suffix| name.ends_with(suffix))
+    }
+}
+
+/// One request's work on one remote folder. Whatever changes the disk holds a clone, so that neither the lock nor the
+/// request ends before it does.
+#[derive(Clone)]
+pub struct Transfer {
+    pub fs: Arc<Fs>,
+    prefix: Arc<str>,
+    durable: bool,
+    /// Before the job, so that it is free by the time the request completes.
+    lock: Option<Arc<Lock>>,
+    pub job: Job,
+}
+
+impl Transfer {
+    pub fn new(fs: Arc<Fs>, folder: &str, durable: bool, job: Job) -> Self {
+        Self { fs, prefix: prefix_of(folder).into(), durable, lock: None, job }
+    }
+
+    pub fn url(&self) -> String {
+        format!("{}/{}", self.fs.location, self.prefix)
+    }
+
+    fn object(&self, name: &str) -> Result<Object> {
+        self.fs.engine.object(&[&self.prefix, name].concat(), self.job.priority())
+    }
+
+    /// Runs file I/O off the I/O threads.
+    pub async fn on_disk<T: Send + 'static>(&self, work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
+        let held = self.clone();
+        blocking(move || Ok((work()?, held))).await.map(|(result, _)| result)
+    }
+
+    /// Waits for its turn at the file or folder that `open` gives.
+    pub async fn lock(&mut self, open: impl FnOnce() -> Result<std::fs::File> + Send + 'static) -> Result<()> {
+        self.lock = Some(Lock::acquire(self.on_disk(open).await?, &self.fs.lock_waits).await?);
+        Ok(())
+    }
+
+    fn expect(&self, sizes: impl ExactSizeIterator<Item = u64>) {
+        let progress = self.job.progress();
+        progress.files_total.fetch_add(sizes.len() as u64, Relaxed);
+        progress.bytes_total.fetch_add(sizes.fold(0, u64::saturating_add), Relaxed);
+    }
+
+    fn advance(&self, bytes: u64, files: u64) {
+        self.job.progress().bytes_done.fetch_add(bytes, Relaxed);
+        self.job.progress().files_done.fetch_add(files, Relaxed);
+    }
+
+    pub fn bytes_moved(&self) -> u64 {
+        self.job.progress().bytes_done.load(Relaxed)
+    }
+}
+
+impl Fs {
+    pub fn download(self: Arc<Self>, folder: &str, local: &str, options: Options, submit: Submit) -> Result<Launch> {
+        let (folder, local, rules) = (folder.to_owned(), absolute(local)?, Rules::new(options)?);
+        self.scope.clone().submit_one(DOWNLOAD, submit, move |job| async move {
+            let transfer = Transfer::new(self, &folder, rules.durable, job);
+            transfer.clone().download_tree(local, rules).await?;
+            Ok(transfer.bytes_moved())
+        })
+    }
+
+    pub fn upload(self: Arc<Self>, local: &str, folder: &str, options: Options, submit: Submit) -> Result<Launch> {
+        let (folder, local, rules) = (folder.to_owned(), absolute(local)?, Rules::new(options)?);
+        self.scope.clone().submit_one(UPLOAD, submit, move |job| async move {
+            let transfer = Transfer::new(self, &folder, rules.durable, job);
+            transfer.upload_path(local, rules).await?;
+            Ok(transfer.bytes_moved())
+        })
+    }
+}
+
+/// Resolved at submit, so that a later change of the working directory cannot move the work.
+pub fn absolute(path: &str) -> Result<PathBuf> {
+    if path.is_empty() {
+        return Err(Error::invalid("the local path is empty"));
+    }
+    if path.split_once("://").is_some_and(|(scheme, _)| scheme.bytes().all(|c| c.is_ascii_alphanumeric())) {
+        return Err(Error::invalid("a URL was given where a local path belongs"));
+    }
+    Ok(std::path::absolute(path)?)
+}
