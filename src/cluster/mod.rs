@@ -93,7 +93,8 @@ impl Cluster {
             return Err(Error::invalid(format!("the value has {len} bytes, above {limit} (option max_value)")));
         }
         let value = value.to_owned();
-        self.on_key(SET, key, submit, move |backend, key, job| async move {
+        check_key(key)?;
+        self.run(SET, key, submit, move |backend, key, job| async move {
             let create_only = job.has_flag(FERRY_FLAG_CREATE_ONLY);
             match backend.set(Write { key: &key, value: &value, ttl: ttl(ttl_ms), create_only }).await? {
                 true => Ok(value.len() as u64),
@@ -103,7 +104,8 @@ impl Cluster {
     }
 
     pub fn get(&self, key: &str, submit: Submit) -> Result<Launch> {
-        self.on_key(GET, key, submit, |backend, key, job| async move {
+        check_key(key)?;
+        self.run(GET, key, submit, |backend, key, job| async move {
             let value = backend.get(&key).await?.ok_or_else(missing)?;
             job.set_output(Output::default().with_data(&*value));
             Ok(value.len() as u64)
@@ -111,13 +113,15 @@ impl Cluster {
     }
 
     pub fn delete(&self, key: &str, submit: Submit) -> Result<Launch> {
-        self.on_key(DELETE, key, submit, |backend, key, _| async move {
+        check_key(key)?;
+        self.run(DELETE, key, submit, |backend, key, _| async move {
             backend.delete(&key).await?.then_some(0).ok_or_else(missing)
         })
     }
 
     pub fn expire(&self, key: &str, ttl_ms: i64, submit: Submit) -> Result<Launch> {
-        self.on_key(EXPIRE, key, submit, move |backend, key, _| async move {
+        check_key(key)?;
+        self.run(EXPIRE, key, submit, move |backend, key, _| async move {
             let found = match ttl(ttl_ms) {
                 Some(ttl) => backend.expire(&key, ttl).await?,
                 None => backend.delete(&key).await?,
@@ -154,20 +158,7 @@ impl Cluster {
         })
     }
 
-    fn on_key<F>(
-        &self,
-        operation: Operation,
-        key: &str,
-        submit: Submit,
-        work: impl FnOnce(Arc<dyn Backend>, Arc<str>, Job) -> F + Send + 'static,
-    ) -> Result<Launch>
-    where
-        F: Future<Output = Result<u64>> + Send + 'static,
-    {
-        check_key(key)?;
-        self.run(operation, key, submit, work)
-    }
-
+    /// `subject` is the key or prefix, which errors name.
     fn run<F>(
         &self,
         operation: Operation,

@@ -1,9 +1,12 @@
 //! Query strings and JSON bodies, read as leniently as TensorRT-LLM's server reads them.
 
 use std::borrow::Cow;
+use std::fmt;
 use std::time::Duration;
 
-use serde_json::{Map, Value};
+use serde::de::{IgnoredAny, MapAccess, Visitor};
+use serde::{Deserialize, Deserializer};
+use serde_json::Value;
 
 use crate::cluster::backend::{LONGEST_TTL, Write, check_key, check_prefix};
 use crate::runtime::{Error, Result};
@@ -38,33 +41,77 @@ impl<'a> Query<'a> {
 }
 
 /// The body of `/set`. A member that is null counts as absent.
-pub struct SetBody(Map<String, Value>);
+#[derive(Default)]
+pub struct SetBody {
+    key: Value,
+    value: Value,
+    ttl: Value,
+    expire_time: Value,
+    overwrite_if_exists: Value,
+}
+
+#[derive(Deserialize)]
+#[serde(field_identifier, rename_all = "snake_case")]
+enum Member {
+    Key,
+    Value,
+    Ttl,
+    ExpireTime,
+    OverwriteIfExists,
+    #[serde(other)]
+    Unknown,
+}
+
+/// A derived reader would take an array too, and refuse a repeated member, of which the last must win.
+impl<'de> Visitor<'de> for SetBody {
+    type Value = Self;
+
+    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("an object")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(mut self, mut members: A) -> Result<Self, A::Error> {
+        while let Some(member) = members.next_key()? {
+            match member {
+                Member::Key => self.key = members.next_value()?,
+                Member::Value => self.value = members.next_value()?,
+                Member::Ttl => self.ttl = members.next_value()?,
+                Member::ExpireTime => self.expire_time = members.next_value()?,
+                Member::OverwriteIfExists => self.overwrite_if_exists = members.next_value()?,
+                Member::Unknown => _ = members.next_value::<IgnoredAny>()?,
+            }
+        }
+        Ok(self)
+    }
+}
 
 impl SetBody {
     pub fn parse(body: &[u8]) -> Result<Self> {
-        serde_json::from_slice(body)
-            .map(Self)
-            .map_err(|error| Error::invalid(format!("the body is not a JSON object of valid Unicode: {error:.200}")))
+        let mut json = serde_json::Deserializer::from_slice(body);
+        let parsed = json.deserialize_map(Self::default()).and_then(|parsed| json.end().map(|()| parsed));
+        parsed.map_err(|error| {
+            Error::invalid(format!("the body is not a JSON object of valid Unicode: {:.200}", error.to_string()))
+        })
     }
 
     pub fn write(&self) -> Result<Write<'_>> {
-        let key = self.member("key", "string", Value::as_str)?.ok_or_else(|| Error::invalid("the body has no key"))?;
+        let key = member(&self.key, "key", "string", Value::as_str)?;
+        let key = key.ok_or_else(|| Error::invalid("the body has no key"))?;
         check_key(key)?;
-        if self.member("expire_time", "whole number", integer)?.is_some_and(|time| time >= 0) {
+        if member(&self.expire_time, "expire_time", "whole number", integer)?.is_some_and(|time| time >= 0) {
             return Err(Error::invalid("expire_time would be a time on the server's own clock; send ttl instead"));
         }
         Ok(Write {
             key,
-            value: self.member("value", "string", Value::as_str)?.unwrap_or_default(),
-            ttl: self.member("ttl", "whole number", integer)?.and_then(ttl),
-            create_only: self.member("overwrite_if_exists", "boolean", flag)? != Some(true),
+            value: member(&self.value, "value", "string", Value::as_str)?.unwrap_or_default(),
+            ttl: member(&self.ttl, "ttl", "whole number", integer)?.and_then(ttl),
+            create_only: member(&self.overwrite_if_exists, "overwrite_if_exists", "boolean", flag)? != Some(true),
         })
     }
+}
 
-    fn member<'a, T>(&'a self, name: &str, kind: &str, read: fn(&'a Value) -> Option<T>) -> Result<Option<T>> {
-        let value = self.0.get(name).filter(|value| !value.is_null());
-        value.map(|value| read(value).ok_or_else(|| not_a(name, kind))).transpose()
-    }
+fn member<'a, T>(value: &'a Value, name: &str, kind: &str, read: fn(&'a Value) -> Option<T>) -> Result<Option<T>> {
+    (!value.is_null()).then(|| read(value).ok_or_else(|| not_a(name, kind))).transpose()
 }
 
 pub fn ttl(seconds: i64) -> Option<Duration> {

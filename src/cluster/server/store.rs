@@ -3,6 +3,7 @@
 //! Every operation first removes the keys that are due, so an expired key is absent for all of them at once. Deadlines
 //! are kept in order, so that costs nothing for the keys that stay.
 
+use std::collections::btree_map::Entry as Slot;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::convert::Infallible;
 use std::ops::Bound;
@@ -21,6 +22,7 @@ use crate::runtime::units::{GIB, MIB, TIB, format_size};
 use crate::runtime::{Options, Result, Status};
 
 pub type Text = Arc<str>;
+type Deadlines = BTreeSet<(Instant, Text)>;
 
 struct Item {
     value: Text,
@@ -35,7 +37,7 @@ struct Poller {
 
 struct State {
     items: BTreeMap<Text, Item>,
-    deadlines: BTreeSet<(Instant, Text)>,
+    deadlines: Deadlines,
     bytes: u64,
     /// The number of changes so far. The last of them is at the back of `history`.
     revision: u64,
@@ -96,23 +98,31 @@ impl Store {
 
     pub fn write(&self, write: Write) -> Result<bool> {
         let (key, value) = (Text::from(write.key), Text::from(write.value));
-        let mut state = self.lock();
-        let old = state.items.get(write.key);
-        if old.is_some() && write.create_only {
-            return Ok(false);
-        }
-        if old.is_none() && state.items.len() >= self.max_keys {
-            return Err(Status::Busy.error(format!("the store has {} keys (option max_keys)", self.max_keys)));
-        }
-        let freed = old.map_or(0, |old| size(&key, &old.value));
-        if state.bytes - freed + size(&key, &value) > self.max_bytes {
+        let state = &mut *self.lock();
+        let is_full = state.items.len() >= self.max_keys;
+        let slot = state.items.entry(key);
+        let freed = match &slot {
+            Slot::Occupied(_) if write.create_only => return Ok(false),
+            Slot::Occupied(old) => size(write.key, &old.get().value),
+            Slot::Vacant(_) if is_full => {
+                return Err(Status::Busy.error(format!("the store has {} keys (option max_keys)", self.max_keys)));
+            }
+            Slot::Vacant(_) => 0,
+        };
+        let growth = size(write.key, write.value) - freed;
+        if state.bytes.saturating_add_signed(growth) > self.max_bytes {
             let limit = format_size(self.max_bytes);
             return Err(Status::Busy.error(format!("the store would hold more than {limit} (option max_bytes)")));
         }
-        if old.is_none_or(|old| old.value != value) {
-            state.put(key, value);
+        let (key, is_new) = (slot.key().clone(), matches!(slot, Slot::Vacant(_)));
+        let item = slot.or_insert_with(|| Item { value: value.clone(), deadline: None });
+        self.set_deadline(&mut state.deadlines, &key, item, write.ttl);
+        if is_new || item.value != value {
+            item.value = value.clone();
+            state.account(is_new.into(), growth);
+            state.publish(key, Some(value));
         }
-        Ok(self.set_deadline(&mut state, write.key, write.ttl))
+        Ok(true)
     }
 
     pub fn read(&self, key: &str) -> Option<Text> {
@@ -124,7 +134,9 @@ impl Store {
     }
 
     pub fn refresh(&self, key: &str, ttl: Duration) -> bool {
-        self.set_deadline(&mut self.lock(), key, Some(ttl))
+        let state = &mut *self.lock();
+        let found = state.items.range_mut::<str, _>((Bound::Included(key), Bound::Included(key))).next();
+        found.map(|(key, item)| self.set_deadline(&mut state.deadlines, key, item, Some(ttl))).is_some()
     }
 
     /// In key order.
@@ -175,20 +187,15 @@ impl Store {
         state
     }
 
-    /// False if the key is missing.
-    fn set_deadline(&self, state: &mut State, key: &str, ttl: Option<Duration>) -> bool {
-        let from_key = (Bound::Included(key), Bound::Included(key));
-        let Some((key, item)) = state.items.range_mut::<str, _>(from_key).next() else { return false };
+    fn set_deadline(&self, deadlines: &mut Deadlines, key: &Text, item: &mut Item, ttl: Option<Duration>) {
         let deadline = ttl.map(|ttl| Instant::now() + ttl);
-        let is_earliest = deadline.is_some_and(|new| state.deadlines.first().is_none_or(|(first, _)| new < *first));
-        if let Some(old) = std::mem::replace(&mut item.deadline, deadline) {
-            state.deadlines.remove(&(old, key.clone()));
-        }
-        state.deadlines.extend(deadline.map(|deadline| (deadline, key.clone())));
-        if is_earliest {
+        if deadline.is_some_and(|new| deadlines.first().is_none_or(|(first, _)| new < *first)) {
             self.earlier_deadline.notify_one();
         }
-        true
+        if let Some(old) = std::mem::replace(&mut item.deadline, deadline) {
+            deadlines.remove(&(old, key.clone()));
+        }
+        deadlines.extend(deadline.map(|deadline| (deadline, key.clone())));
     }
 }
 
@@ -199,26 +206,12 @@ impl State {
             .map(|(key, item)| (key.clone(), item.value.clone()))
     }
 
-    fn put(&mut self, key: Text, value: Text) {
-        match self.items.get_mut(&key) {
-            Some(item) => {
-                let old = std::mem::replace(&mut item.value, value.clone());
-                self.account(0, value.len() as i64 - old.len() as i64);
-            }
-            None => {
-                self.items.insert(key.clone(), Item { value: value.clone(), deadline: None });
-                self.account(1, size(&key, &value) as i64);
-            }
-        }
-        self.publish(key, Some(value));
-    }
-
     fn remove(&mut self, key: &str) -> bool {
         let Some((key, item)) = self.items.remove_entry(key) else { return false };
         if let Some(deadline) = item.deadline {
             self.deadlines.remove(&(deadline, key.clone()));
         }
-        self.account(-1, -(size(&key, &item.value) as i64));
+        self.account(-1, -size(&key, &item.value));
         self.publish(key, None);
         true
     }
@@ -255,8 +248,8 @@ impl Drop for State {
     }
 }
 
-fn size(key: &str, value: &str) -> u64 {
-    (key.len() + value.len()) as u64
+fn size(key: &str, value: &str) -> i64 {
+    (key.len() + value.len()) as i64
 }
 
 #[async_trait]
