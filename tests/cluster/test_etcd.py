@@ -1,7 +1,8 @@
 """What is particular to etcd, against real members."""
 
+import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import pytest
 
@@ -143,6 +144,67 @@ def test_a_watcher_that_was_cut_off_gets_what_it_missed_and_nothing_else(runtime
         assert watch.take(len(brief) + 1) == [*brief, ("DELETE", f"{name}/gone", "1")]
         direct.set(f"{name}/live", "1").ok()
         assert watch.take(1) == [("SET", f"{name}/live", "1")]
+
+
+def test_a_watch_that_etcd_cancels_for_compaction_converges(runtime, etcd, name):
+    direct = Cluster(runtime, etcd.url)
+    for key in "same", "gone":
+        direct.set(f"{name}/{key}", "1").ok()
+    snapshot_read = threading.Event()
+
+    def compact_before_the_watch_is_made(data, _):
+        # Only the request to watch ends with progress_notify, which is field 4 set to 1.
+        if name.encode() in data and data.endswith(b"\x20\x01"):
+            relay.inspect = None
+            snapshot_read.wait()
+            direct.delete(f"{name}/gone").ok()
+            direct.set(f"{name}/new", "1").ok()
+            etcd.compact()
+
+    with Relay(etcd.ports[0]) as relay:
+        relay.inspect = compact_before_the_watch_is_made
+        watch = Watch(Cluster(runtime, f"etcd://127.0.0.1:{relay.port}", attempt_timeout="90s"), name)
+        assert len(watch.batch()) == 2
+        snapshot_read.set()
+        assert watch.batch() == [("DELETE", f"{name}/gone", "1"), ("SET", f"{name}/new", "1")]
+
+
+def stall_at(relay, marker):
+    """Silences the connection that next carries `marker`. The future gives a function that delivers that piece."""
+    held = Future()
+
+    def inspect(data, server):
+        if marker in data:
+            relay.inspect = None
+            relay.mute()
+            held.set_result(lambda: server.sendall(data))
+
+    relay.inspect = inspect
+    return held
+
+
+def test_a_write_that_a_stalled_member_runs_late_undoes_nothing(runtime, etcd, name):
+    def raft_index():
+        return etcd.json("endpoint", "status")[0]["Status"]["raftIndex"]
+
+    with Relay(etcd.ports[0]) as relay:
+        store = Cluster(runtime, f"etcd://127.0.0.1:{relay.port}", attempt_timeout="500ms")
+        held = stall_at(relay, b"earlier")
+        store.set(name, "earlier").ok()
+        store.set(name, "later").ok()
+        before = raft_index()
+        held.result(60)()
+        eventually(lambda: raft_index() > before)
+        assert store.value(name) == "later"
+
+
+@pytest.mark.parametrize("ttl, outcome", [(600, "OK"), (0, "UNAVAILABLE")])
+def test_a_create_whose_reply_was_lost_does_not_conflict_with_itself(runtime, etcd, name, ttl, outcome):
+    with Relay(etcd.ports[0]) as relay:
+        store = Cluster(runtime, f"etcd://127.0.0.1:{relay.port}", attempt_timeout="500ms")
+        stall_at(relay, b"created").add_done_callback(lambda held: held.result()())
+        assert store.set(name, "created", ttl, create_only=True).wait() == outcome
+        assert store.value(name) == "created"
 
 
 def test_a_watch_resumes_in_the_middle_of_a_long_catch_up(runtime, etcd, name):

@@ -70,7 +70,19 @@ def test_replies_match_those_recorded_from_tensorrt_llm(runtime):
 
 def test_malformed_input_gets_a_4xx_without_a_result_and_changes_nothing(serve):
     server = serve()
-    bodies = ["", "{", "[]", '["k"]', "null", "{}", '{"key":1}', '{"key":null}', '{"key":""}', "[" * 9999]
+    bodies = [
+        "",
+        "{",
+        "[]",
+        '["k"]',
+        "null",
+        '{"key":"k"}x',
+        "{}",
+        '{"key":1}',
+        '{"key":null}',
+        '{"key":""}',
+        "[" * 9999,
+    ]
     members = ['"value":1', '"ttl":1.5', '"ttl":"soon"', '"ttl":[]', f'"ttl":{10**400}', '"overwrite_if_exists":2']
     # The server's clock is its own business, and a lone surrogate could not be listed afterwards.
     members += ['"expire_time":0', '"expire_time":1900000000', '"value":"\\ud800"', '"key":"\\udc00"']
@@ -179,7 +191,7 @@ def test_a_body_of_unstated_length_and_a_head_are_limited(runtime):
 
 
 def test_idle_and_slow_connections_are_closed(runtime):
-    server = Cluster.serve(runtime, idle_timeout="300ms")
+    server = Cluster.serve(runtime, idle_timeout="1s")
     server.set("big", "x" * 2**20).ok()
     silent, idle, half_body, deaf, dripping = (connect(server) for _ in range(5))
     idle.sendall(b"GET /get?key=k HTTP/1.1\r\n\r\n")
@@ -199,14 +211,14 @@ def test_idle_and_slow_connections_are_closed(runtime):
 
 
 def test_a_long_poll_outlasts_the_idle_timeout_and_other_prefixes_traffic(runtime):
-    server = Cluster.serve(runtime, idle_timeout="300ms", max_history=200)
+    server = Cluster.serve(runtime, idle_timeout="1s", max_history=200)
     first = ask(server, "GET", "/ferry/v1/watch?key_prefix=a")[1]["result"]
     assert (first["snapshot"], first["events"]) == (True, [])
     target = f"/ferry/v1/watch?key_prefix=a&cursor={first['cursor']}&wait_ms=60000"
     with connect(server) as connection:
         connection.sendall(f"GET {target} HTTP/1.1\r\nConnection: close\r\n\r\n".encode())
         eventually(lambda: runtime.metric("ferry_cluster_http_requests_total") == 2)
-        time.sleep(0.7)
+        time.sleep(1.2)
         for n in range(20):
             server.set("b", n).ok()
         server.set("a", "v").ok()

@@ -8,7 +8,10 @@ from .processes import free_port
 
 
 class Relay:
+    """If `inspect` is set, it is called with each piece that a client sends and the socket to the server, first."""
+
     def __init__(self, target_port):
+        self.inspect = None
         self.port, self._target = free_port(), target_port
         self._listener = socket.create_server(("127.0.0.1", self.port))
         self._lock, self._sockets, self._is_cut, self._muted = threading.Lock(), [], False, set()
@@ -39,13 +42,15 @@ class Relay:
                     if self._is_cut or server.connect_ex(("127.0.0.1", self._target)):
                         _hang_up(client)
                         continue
-                for ends in (client, server), (server, client):
+                for ends in (client, server, True), (server, client, False):
                     threading.Thread(target=self._copy, args=ends, daemon=True).start()
 
-    def _copy(self, source, sink):
+    def _copy(self, source, sink, from_client):
         with contextlib.suppress(OSError):
             sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             while data := source.recv(1 << 16):
+                if from_client and (inspect := self.inspect):
+                    inspect(data, sink)
                 if source not in self._muted:
                     sink.sendall(data)
         if source not in self._muted:
