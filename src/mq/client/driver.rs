@@ -2,14 +2,11 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
-use std::task::{Context, Poll, Waker};
+use std::task::Waker;
 use std::time::{Duration, Instant};
 
-use futures_util::future::BoxFuture;
-use futures_util::stream::FuturesUnordered;
-use futures_util::{FutureExt, StreamExt};
-
 use super::link::Link;
+use super::requests::Requests;
 use super::{Answer, Inbox, Unsent};
 use crate::mq::BATCH;
 use crate::mq::protocol::msgpack::{self, Token};
@@ -20,12 +17,10 @@ use crate::runtime::units::format_duration;
 use crate::runtime::{Guard, Status, threads};
 
 pub struct Driver {
-    /// Each supervises one request, and gives its uid when the request has ended for any reason.
-    requests: FuturesUnordered<BoxFuture<'static, u64>>,
+    requests: Requests,
     /// Calls stay here while there is no connection, so one that ends meanwhile is never sent.
     unsent: BTreeMap<u64, (Instant, Unsent)>,
     sent: HashMap<u64, Answer>,
-    next_uid: u64,
     link: Link,
     down_since: Instant,
     connect_timeout: Duration,
@@ -40,10 +35,9 @@ impl Driver {
     pub fn new(guard: Guard, link: Link, inbox: Arc<Inbox>, signal: Arc<Signal>, connect_timeout: Duration) -> Self {
         let metrics = &guard.scope().runtime().metrics;
         Self {
-            requests: FuturesUnordered::new(),
+            requests: Requests::default(),
             unsent: BTreeMap::new(),
             sent: HashMap::new(),
-            next_uid: 0,
             link,
             down_since: Instant::now(),
             connect_timeout,
@@ -71,9 +65,9 @@ impl Driver {
         loop {
             let closing = self.guard.scope().is_closed();
             self.take_new_calls();
-            self.supervise(&waker);
-            waiter.observe(self.requests.len());
-            if closing && self.requests.is_empty() {
+            self.supervise(closing, &waker);
+            waiter.observe(self.requests.count());
+            if closing && self.requests.count() == 0 {
                 return;
             }
             if !self.link.update(monitor_readable) || !self.send() {
@@ -85,7 +79,8 @@ impl Driver {
                 Some(socket) => busy |= !self.unsent.is_empty() && socket.is_ready(),
                 None => deadline = deadline.into_iter().chain(self.expire_unsent()).min(),
             }
-            self.supervise(&waker);
+            // Calls that cannot leave are watched at once, so that none leaves after it was cancelled.
+            let deadline = deadline.into_iter().chain(self.supervise(!self.unsent.is_empty(), &waker)).min();
             let timeout = deadline.map(|at| at.saturating_duration_since(Instant::now()));
             monitor_readable = waiter.wait(self.link.fds(), if busy { Some(Duration::ZERO) } else { timeout });
         }
@@ -95,18 +90,15 @@ impl Driver {
         let calls = self.inbox.lock().as_mut().map(std::mem::take).unwrap_or_default();
         let now = Instant::now();
         for (unsent, work) in calls {
-            let uid = self.next_uid;
-            self.next_uid += 1;
-            self.unsent.insert(uid, (now, unsent));
-            self.requests.push(work.map(move |()| uid).boxed());
+            self.unsent.insert(self.requests.add(work, now), (now, unsent));
         }
     }
 
-    fn supervise(&mut self, waker: &Waker) {
-        while let Poll::Ready(Some(uid)) = self.requests.poll_next_unpin(&mut Context::from_waker(waker)) {
+    fn supervise(&mut self, all: bool, waker: &Waker) -> Option<Instant> {
+        self.requests.poll(all, waker, |uid| {
             self.unsent.remove(&uid);
             self.sent.remove(&uid);
-        }
+        })
     }
 
     /// False if the connection broke.
@@ -131,8 +123,11 @@ impl Driver {
         let Some(socket) = self.link.socket() else { return false };
         for _ in 0..BATCH {
             let Some(frames) = socket.receive() else { return false };
-            match reply::call_of(&frames).and_then(|uid| self.sent.remove(&uid)) {
-                Some(answer) => drop(answer.send(Ok(frames))),
+            match reply::call_of(&frames).and_then(|uid| self.sent.remove_entry(&uid)) {
+                Some((uid, answer)) => {
+                    drop(answer.send(Ok(frames)));
+                    self.requests.answered(uid);
+                }
                 None => self.ignored.inc(),
             }
         }

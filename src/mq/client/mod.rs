@@ -2,6 +2,7 @@
 
 mod driver;
 mod link;
+mod requests;
 
 use std::sync::Arc;
 use std::time::Duration;
