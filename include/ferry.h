@@ -572,7 +572,7 @@ ferry_status ferry_queue_pop(ferry_queue *queue, int64_t timeout_ms, ferry_reque
 // Wakes every waiting pop and refuses new requests. It cancels nothing: those under way can still be popped.
 ferry_status ferry_queue_close(ferry_queue *queue);
 
-// Drops the queue and the requests in it. It cancels nothing, so close their handles first.
+// Closes the queue, and drops the requests in it. It cancels nothing, so close their handles first.
 void ferry_queue_release(ferry_queue *queue);
 
 // Opens a connector. It makes no request: ferry_kv_ping tests the store.

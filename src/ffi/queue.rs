@@ -44,10 +44,10 @@ pub unsafe extern "C" fn ferry_queue_pop(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ferry_queue_close(queue: *mut ferry_queue) -> ferry_status {
     // SAFETY: the header's rules.
-    guard::call(|| unsafe { handle::get(queue) }.map(|queue| queue.close()))
+    unsafe { handle::close(queue) }
 }
 
-/// Drops the queue and the requests in it. It cancels nothing, so close their handles first.
+/// Closes the queue, and drops the requests in it. It cancels nothing, so close their handles first.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ferry_queue_release(queue: *mut ferry_queue) {
     // SAFETY: the header's rules.

@@ -18,7 +18,7 @@ handle!(ferry_request => Request);
 
 /// Completed requests, waiting for an event loop to collect them.
 pub struct ferry_queue;
-handle!(ferry_queue => Queue);
+handle!(ferry_queue => Queue, close);
 
 /// A run of the caller's memory.
 #[repr(C)]

@@ -8,25 +8,34 @@ use parking_lot::Mutex;
 use crate::runtime::codes::FERRY_PRIORITY_LOOKUP;
 use crate::runtime::metrics::Gauge;
 use crate::runtime::{Error, Job, Options, Result, Retry, Scope, Status};
-use crate::transfer::Engine;
+use crate::transfer::{Engine, Object};
 
 /// Nothing is ever stored there. Being told so shows that the store is up and the bucket exists.
 const PROBE_KEY: &str = ".ferry-probe";
-const PROBE_TIMEOUT: Duration = Duration::from_secs(3);
+/// How long the probe may take when it is to decide whether callers' timeouts mean an outage.
+const SUSPICION_TIMEOUT: Duration = Duration::from_secs(3);
+
+/// A store that is full or throttles writes can still serve reads. One that fails reads is given neither.
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+pub enum Access {
+    Write,
+    Read,
+}
 
 #[derive(Default)]
 struct State {
-    /// Items in a row that the store failed, after their retries.
-    failures: usize,
+    /// Items in a row that the store failed, after their retries, by `Access`.
+    failures: [usize; 2],
     /// Items in a row that ran into the caller's deadline. That may just be short, so a probe decides.
     deadlines: usize,
-    open_because: Option<Error>,
+    /// What is refused, and why. While it is set, a task is probing.
+    open: Option<(Access, Error)>,
     probing: bool,
 }
 
 pub struct Breaker {
     scope: Arc<Scope>,
-    engine: Arc<Engine>,
+    probe: Object,
     /// 0 turns the breaker off.
     threshold: usize,
     probe_interval: Duration,
@@ -38,7 +47,7 @@ impl Breaker {
     pub fn new(scope: &Arc<Scope>, engine: &Arc<Engine>, options: &mut Options) -> Result<Arc<Self>> {
         Ok(Arc::new(Self {
             scope: scope.clone(),
-            engine: engine.clone(),
+            probe: engine.object(PROBE_KEY, FERRY_PRIORITY_LOOKUP)?,
             threshold: options.count("breaker_failures", 3, 0..=1_000_000)?,
             probe_interval: options.period("breaker_probe_interval", Duration::from_millis(500))?,
             state: Mutex::default(),
@@ -46,104 +55,103 @@ impl Breaker {
         }))
     }
 
-    pub fn check(&self) -> Result<()> {
-        self.state.lock().open_because.as_ref().map_or(Ok(()), |cause| {
-            Err(Status::Unavailable
-                .error(format!("the circuit breaker of {} is open, after: {cause}", self.scope.name())))
-        })
+    pub fn check(&self, access: Access) -> Result<()> {
+        match &self.state.lock().open {
+            Some((refused, cause)) if *refused >= access => Err(Status::Unavailable
+                .error(format!("the circuit breaker of {} is open, after: {cause}", self.scope.name()))),
+            _ => Ok(()),
+        }
     }
 
     /// Runs `work` unless the breaker is open, and learns from how it ends.
-    pub async fn watch<T>(self: &Arc<Self>, job: &Job, work: impl Future<Output = Result<T>>) -> Result<T> {
+    pub async fn watch<T>(
+        self: &Arc<Self>,
+        access: Access,
+        job: &Job,
+        work: impl Future<Output = Result<T>>,
+    ) -> Result<T> {
         struct Unfinished<'a>(&'a Arc<Breaker>, &'a Job);
         impl Drop for Unfinished<'_> {
             fn drop(&mut self) {
                 if self.1.stopped() == Some(Status::Timeout) {
-                    self.0.count(|state| state.deadlines += 1, None);
+                    self.0.update(|state| state.deadlines += 1);
                 }
             }
         }
-        self.check()?;
+        self.check(access)?;
         let unfinished = Unfinished(self, job);
         let result = work.await;
         std::mem::forget(unfinished);
-        match &result {
-            Err(error) if is_outage(error) => self.count(|state| state.failures += 1, Some(error)),
-            _ => self.count(|state| (state.failures, state.deadlines) = (0, 0), None),
-        }
+        self.update(|state| match &result {
+            Err(error) if is_outage(error) => {
+                state.failures[access as usize] += 1;
+                let is_worse = state.open.as_ref().is_none_or(|(refused, _)| *refused < access);
+                if is_worse && self.is_reached(state.failures[access as usize]) {
+                    state.open = Some((access, error.clone()));
+                }
+            }
+            _ => (state.failures[access as usize], state.deadlines) = (0, 0),
+        });
         result
     }
 
     /// Asks the store, even while the breaker is open, and closes it if the store answers.
-    pub async fn ping(&self) -> Result<()> {
-        let probe = self.engine.object(PROBE_KEY, FERRY_PRIORITY_LOOKUP)?;
-        let result = match probe.probe().await {
-            Err(error) if error.retry == Retry::Now => probe.probe().await,
+    pub async fn ping(self: &Arc<Self>) -> Result<()> {
+        let result = match self.probe.probe().await {
+            Err(error) if error.retry == Retry::Now => self.probe.probe().await,
             result => result,
         };
         if !result.as_ref().is_err_and(is_outage) {
-            self.set_open(None);
+            self.update(|state| *state = State { probing: state.probing, ..State::default() });
         }
         result.or_else(|error| if error.status == Status::NotFound { Ok(()) } else { Err(error) })
     }
 
-    fn count(self: &Arc<Self>, update: impl FnOnce(&mut State), cause: Option<&Error>) {
+    fn is_reached(&self, count: usize) -> bool {
+        self.threshold != 0 && count >= self.threshold
+    }
+
+    /// Changes the state, then reports what that means and starts the probing if it is needed.
+    fn update(self: &Arc<Self>, change: impl FnOnce(&mut State)) {
         let mut state = self.state.lock();
-        update(&mut state);
-        if self.threshold == 0 || state.failures.max(state.deadlines) < self.threshold {
-            return;
-        }
-        let (trips, was_probing) = (state.failures >= self.threshold, std::mem::replace(&mut state.probing, true));
+        let was_open = state.open.is_some();
+        change(&mut state);
+        let is_open = state.open.is_some();
+        let must_probe = (is_open || self.is_reached(state.deadlines)) && !std::mem::replace(&mut state.probing, true);
+        let opened_by = state.open.as_ref().filter(|_| !was_open).map(|(_, cause)| cause.clone());
         drop(state);
-        if trips && cause.is_some() {
-            self.set_open(cause.cloned());
+        if let Some(cause) = opened_by {
+            self.open.inc();
+            log::warn!("{} is down, so its requests fail at once: {cause}", self.scope.name());
+        } else if was_open && !is_open {
+            self.open.dec();
+            log::info!("{} is back", self.scope.name());
         }
-        if !was_probing {
+        if must_probe {
             // It fails only when the handle is closing.
-            let _ = self.scope.spawn(self.clone().probe_until_up());
+            let _ = self.scope.spawn(self.clone().probe_once());
         }
     }
 
-    async fn probe_until_up(self: Arc<Self>) {
-        loop {
-            if self.check().is_err() {
-                tokio::time::sleep(self.probe_interval).await;
-            }
+    /// If the breaker is open afterwards, `update` starts the next.
+    async fn probe_once(self: Arc<Self>) {
+        let result = if self.check(Access::Write).is_err() {
+            tokio::time::sleep(self.probe_interval).await;
+            self.ping().await
+        } else {
             let silent = |_| Err(Status::Timeout.error("requests timed out, and a probe got no answer"));
-            if let Some(error) =
-                tokio::time::timeout(PROBE_TIMEOUT, self.ping()).await.unwrap_or_else(silent).err().filter(is_outage)
-            {
-                self.set_open(Some(error));
-            }
-            let mut state = self.state.lock();
-            state.probing = state.open_because.is_some();
-            if !state.probing {
-                return;
-            }
-        }
-    }
-
-    fn set_open(&self, because: Option<Error>) {
-        let mut state = self.state.lock();
-        // The prober may just have seen the store up and left, and then nobody would close the breaker again.
-        let because = because.filter(|_| state.probing);
-        let was_open = std::mem::replace(&mut state.open_because, because.clone()).is_some();
-        (state.failures, state.deadlines) = (0, 0);
-        drop(state);
-        self.open.add(i64::from(because.is_some()) - i64::from(was_open));
-        match because {
-            Some(cause) if !was_open => {
-                log::warn!("{} is down, so its requests fail at once: {cause}", self.scope.name())
-            }
-            None if was_open => log::info!("{} is back", self.scope.name()),
-            _ => {}
-        }
+            tokio::time::timeout(SUSPICION_TIMEOUT, self.ping()).await.unwrap_or_else(silent)
+        };
+        self.update(|state| {
+            state.open = result.err().filter(is_outage).map(|cause| (Access::Read, cause)).or(state.open.take());
+            state.probing = false;
+        });
     }
 }
 
 impl Drop for Breaker {
     fn drop(&mut self) {
-        self.open.sub(self.state.get_mut().open_because.is_some().into());
+        self.open.sub(self.state.get_mut().open.is_some().into());
     }
 }
 

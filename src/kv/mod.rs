@@ -7,7 +7,7 @@ pub mod tokens;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use self::breaker::Breaker;
+use self::breaker::{Access, Breaker};
 use self::sizes::Sizes;
 use crate::memory::{Borrow, Buffer, Source, Spans};
 use crate::runtime::codes::*;
@@ -90,7 +90,7 @@ impl Kv {
     pub fn delete(self: Arc<Self>, items: Vec<Item>, submit: Submit) -> Result<Launch> {
         self.batch(DELETE, items, submit, |kv, Task { key, object, job, .. }| async move {
             let change = kv.sizes.changing(&key);
-            kv.breaker.watch(&job, object.delete()).await?;
+            kv.breaker.watch(Access::Write, &job, object.delete()).await?;
             change.succeeded(None);
             Ok(0)
         })
@@ -100,7 +100,9 @@ impl Kv {
         let list =
             List { prefix: prefix.to_owned(), recursive: true, token: token.map(str::to_owned), limit: PAGE_SIZE };
         self.scope.clone().submit_one(LIST, submit, |job| async move {
-            job.set_output(self.breaker.watch(&job, self.engine.list(&list, job.priority())).await?.into_output());
+            job.set_output(
+                self.breaker.watch(Access::Read, &job, self.engine.list(&list, job.priority())).await?.into_output(),
+            );
             Ok(0)
         })
     }
@@ -143,7 +145,7 @@ impl Kv {
             }
         };
         let read = object.read(Read { range: 0..room, pinned: None, verify: self.verify }, accept);
-        let result = self.breaker.watch(&job, read).await.and_then(|fetched| {
+        let result = self.breaker.watch(Access::Read, &job, read).await.and_then(|fetched| {
             if self.require_checksum && !fetched.verified {
                 let cause = "it has no checksum that Ferry can check, and require_checksum is set";
                 return Err(Status::Corrupt.error(format!("get {}: {cause}", object.url())));
@@ -164,20 +166,20 @@ impl Kv {
             // A chunk can be computed again, and the checksum catches one that a power cut tore.
             durable: false,
         };
-        self.breaker.watch(&job, object.write(Arc::new(buffer), write, &job)).await?;
+        self.breaker.watch(Access::Write, &job, object.write(Arc::new(buffer), write, &job)).await?;
         change.succeeded(Some(size));
         Ok(size)
     }
 
     async fn exists_one(&self, Task { key, object, job, .. }: Task) -> Result<u64> {
         // A hit from the cache would send the caller to a get that is sure to fail.
-        self.breaker.check()?;
+        self.breaker.check(Access::Read)?;
         if let Some(size) = self.sizes.get(&key) {
             return size
                 .ok_or_else(|| Status::NotFound.error(format!("stat {}: it was missing a moment ago", object.url())));
         }
         let asked = Instant::now();
-        let result = self.breaker.watch(&job, object.stat()).await.map(|meta| meta.size);
+        let result = self.breaker.watch(Access::Read, &job, object.stat()).await.map(|meta| meta.size);
         self.sizes.learn(key, asked, &result);
         result
     }

@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use crate::runtime::metrics::{Counter, Metrics};
 use crate::runtime::{Options, Result, Status};
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 enum Fact {
     Size(u64),
     Missing,
@@ -75,10 +75,12 @@ impl Sizes {
 
     fn record(&self, key: String, held: Instant, fact: Fact) {
         let Some(mut facts) = self.facts.as_ref().map(Mutex::lock) else { return };
-        // A slow reply must not undo what a later write or read has shown.
-        if facts.peek(&key).is_none_or(|(newest, _)| *newest <= held) {
-            facts.put(key, (held, fact));
-        }
+        // If something was learnt while this read was under way and they disagree, either may be the stale one.
+        let record = match facts.peek(&key) {
+            Some(&(newest, known)) if newest > held => (newest, if known == fact { fact } else { Fact::Unknown }),
+            _ => (held, fact),
+        };
+        facts.put(key, record);
     }
 }
 

@@ -51,10 +51,11 @@ impl Queue {
     }
 
     /// Wakes waiting pops and refuses new requests. Those under way are still delivered.
-    pub fn close(&self) {
+    pub fn close(&self) -> Status {
         self.state.lock().closed = true;
         self.event.raise();
         self.wake.notify_all();
+        Status::Ok
     }
 
     pub(super) fn is_closed(&self) -> bool {

@@ -2,12 +2,12 @@
 
 use std::future::Future;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
 use tokio_util::sync::CancellationToken;
 
-use super::{Result, Shared, Status, threads};
+use super::{Error, Result, Shared, Status, threads};
 
 pub struct Scope {
     runtime: Arc<Shared>,
@@ -18,6 +18,8 @@ pub struct Scope {
     closing: CancellationToken,
     active: Mutex<usize>,
     idle: Condvar,
+    /// The latest failure that was retried.
+    trouble: Mutex<Option<(Instant, String)>>,
 }
 
 impl Scope {
@@ -53,6 +55,7 @@ impl Scope {
             closing,
             active: Mutex::new(0),
             idle: Condvar::new(),
+            trouble: Mutex::default(),
         })
     }
 
@@ -74,6 +77,15 @@ impl Scope {
 
     pub(super) fn child_token(&self) -> CancellationToken {
         self.closing.child_token()
+    }
+
+    /// Keeps a failure that is being retried, so that a request which runs out of time meanwhile can say why.
+    pub fn note_trouble(&self, error: &Error) {
+        *self.trouble.lock() = Some((Instant::now(), error.message.clone()));
+    }
+
+    pub(super) fn trouble_since(&self, since: Instant) -> Option<String> {
+        self.lineage().find_map(|scope| Some(scope.trouble.lock().clone().filter(|(when, _)| *when >= since)?.1))
     }
 
     pub fn is_closed(&self) -> bool {

@@ -164,7 +164,12 @@ async fn supervise(request: Arc<Request>, job: Job, name: &str, timeout: Option<
     let expired = async {
         let Some((submitted, timeout)) = timeout else { return std::future::pending().await };
         tokio::time::sleep_until((submitted + timeout).into()).await;
-        timeout
+        let trouble = scope.trouble_since(submitted).map(|trouble| format!("; the latest failure there: {trouble}"));
+        Status::Timeout.error(format!(
+            "not finished within {}{}",
+            format_duration(timeout),
+            trouble.unwrap_or_default()
+        ))
     };
     // Pinned out here, so that the reason is on record before the work is dropped.
     let mut work = pin!(AssertUnwindSafe(async { work(job.clone()).await }).catch_unwind());
@@ -178,7 +183,7 @@ async fn supervise(request: Arc<Request>, job: Job, name: &str, timeout: Option<
             Ok(Err(error)) => error,
             Err(panic) => panic_error(&*panic),
         },
-        timeout = expired => Status::Timeout.error(format!("not finished within {}", format_duration(timeout))),
+        error = expired => error,
     };
     let _ = request.stopped.set(Err(reason.context(format_args!("{name} on {}", scope.name()))).into());
 }

@@ -34,11 +34,11 @@ impl Usage {
     pub fn record(&self, service: &str, operation: &str, request: &Request, status: Status, took: Duration) {
         self.requests.with_label_values(&[service, operation, status.name()]).inc();
         self.seconds.with_label_values(&[service, operation]).observe(took.as_secs_f64());
-        let mut bytes = 0;
+        let mut bytes = 0u64;
         for item in &request.items {
             let (status, size) = item.get().map_or((status, 0), |outcome| (outcome.status, outcome.bytes));
             self.items.with_label_values(&[service, operation, status.name()]).inc();
-            bytes += if status == Status::Ok { size } else { 0 };
+            bytes = bytes.saturating_add(if status == Status::Ok { size } else { 0 });
         }
         self.bytes.with_label_values(&[service, operation]).inc_by(bytes);
     }

@@ -46,7 +46,7 @@ impl Engine {
             prefix,
             part_size: options.size("part_size", 8 * MIB, MIN_PART..=MAX_PART)?,
             connections: Connections::new(options.count("max_connections", 64, 1..=10_000)?, metrics),
-            policy: Policy::new(options, metrics)?,
+            policy: Policy::new(scope, options)?,
             hedger: Hedger::new(options.flag("hedge", true)? && store.is_remote(), metrics),
             store,
         }))

@@ -1,22 +1,26 @@
 //! When to try again, and after how long.
 
+use std::sync::Arc;
 use std::time::Duration;
 
-use crate::runtime::metrics::{Counter, Metrics};
-use crate::runtime::{Error, Options, Result, Retry};
+use crate::runtime::metrics::Counter;
+use crate::runtime::{Error, Options, Result, Retry, Scope};
 
 /// The longest pause, as a multiple of the first.
 const MAX_GROWTH: u32 = 64;
 
 pub struct Policy {
+    scope: Arc<Scope>,
     max_attempts: usize,
     first_delay: Duration,
     retries: Counter,
 }
 
 impl Policy {
-    pub fn new(options: &mut Options, metrics: &Metrics) -> Result<Self> {
+    pub fn new(scope: &Arc<Scope>, options: &mut Options) -> Result<Self> {
+        let metrics = &scope.runtime().metrics;
         Ok(Self {
+            scope: scope.clone(),
             max_attempts: options.count("max_attempts", 6, 1..=100)?,
             first_delay: options.duration("retry_delay", Duration::from_millis(50))?,
             retries: metrics.counter("ferry_store_retries_total", "Store calls that were made again.", &[]),
@@ -48,6 +52,7 @@ impl Attempts<'_> {
             return Err(error);
         }
         self.policy.retries.inc();
+        self.policy.scope.note_trouble(&error);
         let ceiling = self.policy.first_delay * 2u32.saturating_pow(self.failed as u32 - 1).min(MAX_GROWTH);
         let delay = ceiling.mul_f64(0.5 + fastrand::f64() / 2.0);
         log::debug!("retrying in {} ms after attempt {}: {error}", delay.as_millis(), self.failed);

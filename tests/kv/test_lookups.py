@@ -110,3 +110,27 @@ def test_a_broken_listing_is_an_error_and_not_an_empty_one(open_kv, proxy, capfd
     proxy.rule = lambda exchange: exchange.send(Reply(200, {}, body))
     assert open_kv().list().wait() == "UNAVAILABLE"
     assert capfd.readouterr() == ("", "")
+
+
+def test_a_slow_404_still_corrects_a_hit(open_kv, proxy, minio, bucket):
+    minio.s3.put_object(Bucket=bucket, Key="k", Body=b"abc")
+    proxy.rule = lambda exchange: exchange.method == "GET" and exchange.hold()
+    kv = open_kv(hit_ttl="1h")
+    slow = kv.get({"k": bytearray(3)})
+    proxy.await_held()
+    kv.exists("k").ok()
+    minio.s3.delete_object(Bucket=bucket, Key="k")
+    proxy.release()
+    assert (slow.wait(), kv.exists("k").wait()) == ("NOT_FOUND", "NOT_FOUND")
+
+
+def test_the_largest_sizes_are_reported(open_kv, proxy):
+    proxy.rule = lambda exchange: exchange.send(Reply(200, {"content-length": 2**63 - 1}))
+    assert open_kv().exists(*"abc").ok().sizes == [2**63 - 1] * 3
+
+
+def test_a_checksum_can_be_required(open_kv, minio, bucket):
+    minio.s3.put_object(Bucket=bucket, Key="foreign", Body=b"abc")
+    kv = open_kv(require_checksum=True)
+    kv.put({"ours": b"abc"}).ok()
+    assert kv.get({"ours": bytearray(3), "foreign": bytearray(3)}).statuses == ["OK", "CORRUPT"]

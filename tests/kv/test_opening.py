@@ -18,6 +18,7 @@ from support.processes import example, run
         ("ftp://host/dir", {}, "has the scheme 'ftp'"),
         ("file://relative/dir", {}, "three slashes"),
         ("file:///dev/null", {}, "is not a folder"),
+        ("mem://b/" + "p" * 1015, {}, "above the limit of 1024"),
         ("s3:///key", {}, "names no bucket"),
         ("s3://id:hush@bucket", {}, "bucket holds ':'"),
         ("s3://bucket", {"max_conections": 1}, "'max_conections'; the nearest valid one is 'max_connections'"),

@@ -33,7 +33,7 @@ def test_5xx_replies_are_failures_and_open_the_breaker(open_kv, proxy, call):
     proxy.rule = lambda exchange: exchange.fail(500, "InternalError")
     kv = open_kv(max_attempts=2, breaker_probe_interval="1h")
     assert [call(kv).wait() for _ in range(3)] == ["UNAVAILABLE"] * 3
-    assert fails_fast(kv) and len(proxy.seen) == 6
+    assert "circuit breaker" in call(kv).errors[0] and len(proxy.seen) == 6
     proxy.rule = None
     kv.ping().ok()
     kv.put({"k": b"x"}).ok()
@@ -115,3 +115,26 @@ def test_an_error_names_its_cause_and_no_secret(open_kv, proxy, bucket):
         expected = f"get s3://{bucket}/a\\nb: HTTP 503 SlowDown: Injected. (request id REQ42) [attempts: 3]"
         assert request.errors == [expected]
     assert log and "hush" not in "".join(log)
+
+
+def test_a_store_that_refuses_writes_still_serves_reads(open_kv, proxy):
+    kv = open_kv(max_attempts=1, breaker_probe_interval="1h")
+    kv.put({"k": b"x"}).ok()
+    proxy.rule = lambda exchange: exchange.method == "PUT" and exchange.fail(507, "StorageFull")
+    assert kv.put({key: b"x" for key in "abc"}).wait() == "UNAVAILABLE"
+    assert "circuit breaker" in kv.put({"d": b"x"}).errors[0]
+    assert kv.read("k", 1) == b"x"
+
+
+def test_the_breaker_closes_on_a_store_that_is_back_but_slow(open_kv, proxy, runtime):
+    kv = open_kv(max_attempts=1, breaker_probe_interval="20ms")
+    proxy.rule = lambda exchange: exchange.fail(500, "InternalError")
+    assert kv.exists(*"abc").wait() == "UNAVAILABLE" and fails_fast(kv)
+    proxy.rule = lambda _: proxy.released.wait(3.2)
+    eventually(lambda: runtime.metric("ferry_kv_breakers_open") == 0)
+
+
+def test_a_deadline_keeps_the_cause_of_the_delay(open_kv, proxy):
+    proxy.rule = lambda exchange: exchange.fail(503, "SlowDown")
+    request = open_kv(retry_delay="1h").get({"k": bytearray(1)}, timeout_ms=2000)
+    assert request.wait() == "TIMEOUT" and "within 2s; the latest failure there: HTTP 503 SlowDown" in request.errors[0]

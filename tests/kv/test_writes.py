@@ -1,6 +1,7 @@
 """What a put stores, and puts to a server that misbehaves."""
 
 import os
+import socket
 
 import pytest
 
@@ -151,3 +152,17 @@ def test_a_full_memory_store_refuses_and_recovers(runtime, mem_store):
     kv.delete("a").ok()
     kv.put({"b": bytes(1000)}).ok()
     assert Kv(runtime, mem_store.url).keys() == ["b"]
+
+
+def test_an_upload_that_drains_slowly_is_not_a_stall(open_kv, proxy):
+    def rule(exchange):
+        # The kernel takes all of the body at once, so no write is left to show that it is moving.
+        exchange.connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 65536)
+        for _ in range(32):
+            exchange.rfile.read(MIB // 32)
+            proxy.released.wait(0.1)
+        exchange.wfile.write(b"HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n")
+        exchange.answered = True
+
+    proxy.rule = rule
+    open_kv(stall_timeout="2s", max_attempts=1).put({"k": noise(MIB)}).ok()

@@ -1,6 +1,6 @@
 //! One request and its response on one connection.
 
-use std::future::{Future, poll_fn};
+use std::future::poll_fn;
 use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -14,12 +14,12 @@ use http_body::Body;
 use hyper::body::Incoming;
 use hyper::client::conn::http1;
 use hyper_util::rt::TokioIo;
-use tokio::time::{Instant, Sleep};
 
 use super::socket::{Activity, Socket};
+use super::stall::Stall;
 use super::{Client, Origin, Payload};
 use crate::memory::FRAME;
-use crate::runtime::units::{format_duration, format_size};
+use crate::runtime::units::format_size;
 use crate::runtime::{Error, Result, Retry, Status, causes};
 
 const BATCH: u64 = FRAME;
@@ -58,8 +58,7 @@ impl Connection {
         request: Request<Payload>,
         patience: Duration,
     ) -> Result<Response<Download>> {
-        let mut stall =
-            Stall { patience, events: 0, since: Instant::now(), timer: Box::pin(tokio::time::sleep(patience)) };
+        let mut stall = Stall::new(patience);
         let mut head = pin!(self.sender.send_request(request));
         let response = poll_fn(|cx| {
             self.drive(cx);
@@ -93,38 +92,6 @@ impl Connection {
         if self.driver.as_mut().is_some_and(|driver| driver.poll_unpin(cx).is_ready()) {
             self.driver = None;
         }
-    }
-}
-
-/// Tells how long a connection has been silent.
-struct Stall {
-    patience: Duration,
-    events: u64,
-    since: Instant,
-    timer: Pin<Box<Sleep>>,
-}
-
-impl Stall {
-    /// Ready once the connection has been silent for `limit`. The timer is not moved for each frame.
-    fn poll_silence(&mut self, cx: &mut Context<'_>, activity: &Activity, limit: Duration) -> Poll<()> {
-        let events = activity.events.load(Relaxed);
-        if events != self.events {
-            (self.events, self.since) = (events, Instant::now());
-        }
-        let deadline = self.since + limit;
-        while self.timer.deadline() > deadline || self.timer.as_mut().poll(cx).is_ready() {
-            if deadline <= Instant::now() {
-                return Poll::Ready(());
-            }
-            self.timer.as_mut().reset(deadline);
-        }
-        Poll::Pending
-    }
-
-    fn poll(&mut self, cx: &mut Context<'_>, activity: &Activity) -> Poll<Error> {
-        ready!(self.poll_silence(cx, activity, self.patience));
-        let text = format!("the server was silent for {} (option stall_timeout)", format_duration(self.patience));
-        Poll::Ready(Status::Timeout.error(text).with_retry(Retry::Backoff))
     }
 }
 
@@ -177,10 +144,7 @@ impl Stream for Download {
                 let left = this.body.size_hint().lower();
                 this.may_batch = this.may_batch
                     && left >= BATCH + UNSEEN
-                    && this
-                        .stall
-                        .poll_silence(cx, &connection.activity, BATCH_WAIT.min(this.stall.patience / 2))
-                        .is_pending();
+                    && this.stall.poll_silence(cx, &connection.activity, BATCH_WAIT).is_pending();
                 connection.set_batching(this.may_batch);
                 if this.may_batch {
                     return Poll::Pending;

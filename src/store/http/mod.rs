@@ -9,6 +9,7 @@ mod exchange;
 mod payload;
 mod proxy;
 mod socket;
+mod stall;
 pub mod tls;
 
 use std::sync::Arc;
