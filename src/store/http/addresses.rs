@@ -100,13 +100,16 @@ impl Addresses {
     }
 
     /// Every address, in the order in which the next connection should try them.
-    pub async fn candidates(&self) -> io::Result<Vec<Arc<Address>>> {
+    pub async fn candidates(self: &Arc<Self>) -> io::Result<Vec<Arc<Address>>> {
         if let Some(name) = &self.name {
             if self.known.lock().is_empty() {
                 self.look_up(name).await?;
             } else {
-                // While DNS is slow or down, the old addresses are the best there are.
-                let _ = tokio::time::timeout(LOOKUP_PATIENCE, self.look_up(name)).await;
+                // While DNS is slow or down, the old addresses are the best there are. The lookup has a task of its
+                // own, so that a late answer is still learnt.
+                let (this, name) = (self.clone(), name.clone());
+                let lookup = tokio::spawn(async move { this.look_up(&name).await });
+                let _ = tokio::time::timeout(LOOKUP_PATIENCE, lookup).await;
             }
         }
         Ok(self.in_turn())

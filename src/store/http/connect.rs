@@ -24,7 +24,7 @@ const HEAD_START: Duration = Duration::from_millis(250);
 pub(super) struct Route {
     pub proxy: Option<Proxy>,
     /// The proxy's, if there is one.
-    pub addresses: Addresses,
+    pub addresses: Arc<Addresses>,
 }
 
 pub(super) struct Connector {
@@ -57,7 +57,7 @@ impl Connector {
     pub fn route(&self, origin: &Origin) -> Result<Route> {
         let proxy = if self.addresses.is_empty() { self.proxies.choose(origin)? } else { None };
         let host = proxy.as_ref().map_or(origin, |proxy| &proxy.origin).host();
-        Ok(Route { addresses: Addresses::new(host, &self.addresses), proxy })
+        Ok(Route { addresses: Arc::new(Addresses::new(host, &self.addresses)), proxy })
     }
 
     pub async fn connect(&self, origin: &Origin, route: &Route) -> Result<(Socket, Arc<Address>)> {
@@ -94,7 +94,7 @@ impl Connector {
     }
 }
 
-async fn first_to_accept(addresses: &Addresses, port: u16) -> Result<(TcpStream, Arc<Address>)> {
+async fn first_to_accept(addresses: &Arc<Addresses>, port: u16) -> Result<(TcpStream, Arc<Address>)> {
     let candidates = addresses.candidates().await.map_err(|error| Error::transient(error.to_string()))?;
     let (mut waiting, mut running) = (candidates.iter().enumerate(), FuturesUnordered::new());
     let mut cause = "the host has no address".to_owned();
