@@ -1,10 +1,16 @@
 """Calls on one file, and listings, on every store."""
 
+import fcntl
+import os
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
 import pytest
 
 from support.abi import FerryError, lib
 from support.fs import Fs, url_parts
-from support.kv import MIB, noise
+from support.kv import MIB, Kv, noise
+from support.processes import eventually
 
 FOLDERS = lib.FERRY_FLAG_FOLDERS_ONLY
 
@@ -117,3 +123,24 @@ def test_a_bad_url_is_refused(url):
     with pytest.raises(FerryError, match="INVALID") as refusal:
         url_parts(url)
     assert "hunter2" not in str(refusal.value)
+
+
+def test_a_local_write_that_was_cancelled_never_appears_later(runtime, tmp_path):
+    fs, folder = Fs(runtime, f"file://{tmp_path}"), os.open(tmp_path, os.O_RDONLY)
+    fcntl.flock(folder, fcntl.LOCK_EX)
+    request = fs.write("f", b"late", flags=lib.FERRY_FLAG_CREATE_ONLY)
+    waiters, inode = Path("/proc/locks"), f":{tmp_path.stat().st_ino} "
+    eventually(lambda: any("->" in line and inode in line for line in waiters.read_text().splitlines()))
+    request.cancel()
+    assert request.wait() == "CANCELLED"
+    os.close(folder)
+    eventually(lambda: not list(tmp_path.glob(".ferry-tmp-*")))
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_local_writes_succeed_while_deletes_prune_their_folder(runtime, file_store):
+    def churn(name):
+        return {(kv.put({name: b""}).wait(), kv.delete(name).wait()) for _ in range(500)}
+
+    with Kv(runtime, file_store.url) as kv, ThreadPoolExecutor(6) as pool:
+        assert set().union(*pool.map(churn, [f"a/b/{i}" for i in range(6)])) == {("OK", "OK")}

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use crate::fs::tree::Files;
 use crate::fs::tree::local::{at, unless_missing};
-use crate::runtime::{Result, Status};
+use crate::runtime::{Error, Result, Status};
 use crate::store::Meta;
 use crate::store::file::check_relative;
 
@@ -36,7 +36,7 @@ pub fn check_size(size: u64) -> Result<()> {
 /// `None` if there is no such file.
 pub fn read(path: &Path) -> Result<Option<String>> {
     let Some(file) = unless_missing(path, path.metadata())?.filter(|file| file.is_file()) else { return Ok(None) };
-    let named = |error: crate::runtime::Error| error.context(path.display());
+    let named = |error: Error| error.context(path.display());
     check_size(file.len()).map_err(named)?;
     parse(&at(path, std::fs::read(path))?).map(Some).map_err(named)
 }

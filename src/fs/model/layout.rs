@@ -6,6 +6,7 @@
 use std::fs::{self, File};
 use std::io::Write;
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 use rustix::fs::{CWD, RenameFlags, renameat_with};
 use rustix::io::Errno;
@@ -159,7 +160,7 @@ impl Layout {
             let write = || {
                 let staged = Staged::new(main.clone())?;
                 staged.file().handle().write_all(plan.hash.as_bytes())?;
-                staged.publish(durable, None)
+                staged.publish(SystemTime::now(), durable)
             };
             write().map_err(|error| error.context(main.display()))?;
         }
@@ -208,5 +209,5 @@ fn reuse(copy: &Path, target: PathBuf, meta: &Meta) -> Result<()> {
     }
     let staged = Staged::new(target)?;
     at(copy, File::open(copy).and_then(|mut file| std::io::copy(&mut file, &mut staged.file().handle())))?;
-    staged.publish_dated(local::stamp(meta), false, None)
+    staged.publish(local::stamp(meta), false)
 }

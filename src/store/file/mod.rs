@@ -1,5 +1,6 @@
 //! `file:///dir`: each object is a plain file under the root, published by an atomic rename.
 
+mod commit;
 mod io;
 mod list;
 mod staged;
@@ -10,12 +11,14 @@ use std::ops::Range;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use async_trait::async_trait;
 use futures_util::TryStreamExt;
 use rustix::fs::XattrFlags;
 use rustix::io::Errno;
 
+use self::commit::revocable;
 pub use self::io::LocalFile;
 pub use self::staged::{STAGING_PREFIX, Staged};
 use super::{CHECKSUM_NAME, Condition, List, Meta, Page, Payload, Put, Reply, Store, Upload, clip, unix_ms};
@@ -96,7 +99,7 @@ impl Store for FileStore {
 
     async fn delete(&self, path: &str) -> Result<()> {
         let (root, path) = (self.root.clone(), self.root.join(path));
-        blocking(move || match fs::remove_file(&path) {
+        revocable(move |commit| match commit.run(|| fs::remove_file(&path)) {
             Err(error) if !is_missing(&error) => Err(error.into()),
             _ => {
                 // An object store has no empty folders.
@@ -130,7 +133,7 @@ impl Upload for FileUpload {
 
     async fn complete(&self, _tags: &[String]) -> Result<String> {
         let (staged, put) = (self.staged.clone(), self.put.clone());
-        blocking(move || {
+        revocable(move |commit| {
             let file = staged.file().handle();
             if let Some(checksum) = &put.checksum {
                 match rustix::fs::fsetxattr(file, checksum_attribute(), checksum.as_bytes(), XattrFlags::empty()) {
@@ -142,7 +145,9 @@ impl Upload for FileUpload {
                 Err(error) if !is_missing(&error) => Err(error.into()),
                 current => put.condition.check(current.ok().as_ref().map(describe).as_ref().map(|meta| &*meta.version)),
             };
-            staged.publish(put.durable, (put.condition != Condition::Always).then_some(&check))?;
+            // The kernel's own stamp moves only each tick, and inodes are reused: two versions could look alike.
+            let now = SystemTime::now();
+            staged.publish_if(now, put.durable, (put.condition != Condition::Always).then_some(&check), commit)?;
             Ok(describe(&file.metadata()?).version)
         })
         .await

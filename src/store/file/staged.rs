@@ -11,6 +11,7 @@ use rustix::fs::{FallocateFlags, fallocate};
 use rustix::io::{Errno, retry_on_intr};
 
 use super::LocalFile;
+use super::commit::Commit;
 use crate::runtime::{Error, Result, Status};
 
 /// Unfinished files start with this, and are never listed. Only a process that is killed leaves one behind.
@@ -33,9 +34,13 @@ impl Staged {
         let temporary =
             target.with_file_name(format!("{STAGING_PREFIX}{:016x}{:x}", fastrand::u64(..), std::process::id()));
         let mut created = File::create_new(&temporary);
-        // More than once, because a delete elsewhere may prune a folder just after it is made.
+        // More than once, because a delete elsewhere may prune a folder just after it is made, or just
+        // after it was found to exist.
         for _ in 0..16 {
-            if created.as_ref().is_err_and(|error| error.kind() == ErrorKind::NotFound) {
+            if created
+                .as_ref()
+                .is_err_and(|error| matches!(error.kind(), ErrorKind::NotFound | ErrorKind::AlreadyExists))
+            {
                 created = fs::create_dir_all(folder_of(&target)).and_then(|()| File::create_new(&temporary));
             }
         }
@@ -57,13 +62,18 @@ impl Staged {
         &self.file
     }
 
-    /// Conditional writers take turns under a lock on the folder, so of two that race, one sees the other.
-    pub fn publish(&self, durable: bool, precondition: Option<Precondition<'_>>) -> Result<()> {
-        // The kernel's own stamp moves only each tick, and inodes are reused: two versions could look alike.
-        self.publish_dated(SystemTime::now(), durable, precondition)
+    pub fn publish(&self, time: SystemTime, durable: bool) -> Result<()> {
+        self.publish_if(time, durable, None, &Commit::default())
     }
 
-    pub fn publish_dated(&self, time: SystemTime, durable: bool, precondition: Option<Precondition<'_>>) -> Result<()> {
+    /// Conditional writers take turns under a lock on the folder, so of two that race, one sees the other.
+    pub(super) fn publish_if(
+        &self,
+        time: SystemTime,
+        durable: bool,
+        precondition: Option<Precondition<'_>>,
+        commit: &Commit,
+    ) -> Result<()> {
         self.file.handle().set_modified(time)?;
         if durable {
             self.file.handle().sync_all()?;
@@ -75,7 +85,7 @@ impl Staged {
             locked = Some(Unlock(folder));
             precondition(&self.target)?;
         }
-        fs::rename(&self.temporary, &self.target).map_err(write_error)?;
+        commit.run(|| fs::rename(&self.temporary, &self.target)).map_err(write_error)?;
         self.is_published.store(true, Relaxed);
         drop((locked, Unlock(self.file.handle())));
         Ok(folder.filter(|_| durable).map_or(Ok(()), |folder| folder.sync_all())?)
