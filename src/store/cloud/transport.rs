@@ -114,7 +114,13 @@ impl Transport {
             Some(payload) => payload,
             None => body.collect().await.map_err(|error| Status::Internal.error(error.to_string()))?.to_bytes().into(),
         };
-        let sent = self.http.send(http::Request::from_parts(head, payload)).await;
+        let is_for_metadata = ["metadata", "metadata-flavor"].iter().any(|name| head.headers.contains_key(*name));
+        let http = match self.peer {
+            Peer::Identity(_) if is_for_metadata => self.http.for_metadata(),
+            Peer::Identity(_) => self.http.for_other_hosts(),
+            _ => self.http.clone(),
+        };
+        let sent = http.send(http::Request::from_parts(head, payload)).await;
         let named = |error: Error| if is_identity { error.context("cannot get credentials") } else { error };
         let (mut head, body) = sent.map_err(named)?.into_parts();
         if !head.status.is_success() {
