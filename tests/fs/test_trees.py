@@ -2,7 +2,6 @@
 
 import fcntl
 import os
-from xml.sax.saxutils import escape
 
 import pytest
 
@@ -151,9 +150,13 @@ def test_a_download_waits_its_turn_and_clears_what_a_dead_one_left(runtime, mem,
         folder = os.open(dest, os.O_RDONLY)
         fcntl.flock(folder, fcntl.LOCK_EX)
         assert mem.download(None, dest, {"timeout_ms": 50}).wait() == "TIMEOUT"
+        waits = runtime.metric("ferry_fs_lock_waits_total")
+        waiting = mem.download(None, dest)
+        eventually(lambda: runtime.metric("ferry_fs_lock_waits_total") > waits)
+        mem.put({"meanwhile": b"x"})
         os.close(folder)
-        mem.download(None, dest).ok()
-    assert sorted(read_tree(dest)) == [".ferry-tmp-live", "f"]
+        waiting.ok()
+    assert sorted(read_tree(dest)) == [".ferry-tmp-live", "f", "meanwhile"]
 
 
 def test_a_copy_with_times_in_whole_seconds_is_still_up_to_date(mem, dest):
@@ -173,7 +176,7 @@ def test_pages_may_come_in_any_order_but_not_without_end(runtime, s3, proxied_st
             number = sum("list-type" in seen.path for seen in proxy.seen) - 1
             name = names[number % 3]
             more = f"<NextContinuationToken>t{number}</NextContinuationToken>" * (number % 3 < 2)
-            entry = f"<Contents><Key>{escape(name)}</Key><Size>1</Size><ETag>{tag}</ETag></Contents>"
+            entry = f"<Contents><Key>{name}</Key><Size>1</Size><ETag>{tag}</ETag></Contents>"
             exchange.send(Reply(body=f"<ListBucketResult>{entry}{more}</ListBucketResult>".encode()))
 
     s3.put(dict.fromkeys(names, b"x"))

@@ -34,23 +34,15 @@ pub struct Listing {
 
 impl Transfer {
     pub async fn download_tree(mut self, root: PathBuf, rules: Rules) -> Result<()> {
-        let mut listing = self.listing().await?;
-        let is_one_file = listing.files.is_empty() && listing.marked.is_empty();
-        if is_one_file {
-            listing.files.extend([self.become_parent().await?]);
-        }
-        let url = self.url();
-        if !listing.files.is_empty() && !listing.files.keys().any(|name| rules.selects(name)) {
-            return Err(Status::NotFound.error(format!("no file under {url} matches the options include and exclude")));
-        }
-        listing.marked.retain(|name| rules.selects(name));
-        self.check_names(
-            listing.files.keys().filter(|name| rules.selects(name)).chain(&listing.marked),
-            &listing.files,
-        )?;
-
+        // Before the directory is made, so that a mistake leaves nothing behind.
+        let (prefix, mut listing) = (self.prefix.clone(), self.checked_listing(&rules).await?);
         let folder = root.clone();
-        self.lock(move || at(&folder, fs::create_dir_all(&folder).and_then(|()| File::open(&folder)))).await?;
+        if self.lock(move || at(&folder, fs::create_dir_all(&folder).and_then(|()| File::open(&folder)))).await? {
+            // The download that went first may have seen newer files, which must not be pruned or replaced.
+            self.prefix = prefix.clone();
+            listing = self.checked_listing(&rules).await?;
+        }
+        let is_one_file = self.prefix != prefix;
         let folder = root.clone();
         let missing = self.on_disk(move || {
             let Listing { mut files, marked } = listing;
@@ -67,6 +59,20 @@ impl Transfer {
             Ok(files)
         });
         self.download_files(missing.await?, |name| root.join(name)).await
+    }
+
+    async fn checked_listing(&mut self, rules: &Rules) -> Result<Listing> {
+        let Listing { mut files, mut marked } = self.listing().await?;
+        if files.is_empty() && marked.is_empty() {
+            files.extend([self.become_parent().await?]);
+        }
+        if !files.is_empty() && !files.keys().any(|name| rules.selects(name)) {
+            let url = self.url();
+            return Err(Status::NotFound.error(format!("no file under {url} matches the options include and exclude")));
+        }
+        marked.retain(|name| rules.selects(name));
+        self.check_names(files.keys().filter(|name| rules.selects(name)).chain(&marked), &files)?;
+        Ok(Listing { files, marked })
     }
 
     /// Every page. Servers list in any order.
@@ -154,7 +160,7 @@ impl Transfer {
             let write = self.on_disk(move || {
                 let staged = Staged::new(target)?;
                 staged.file().handle().write_all(&owned.take())?;
-                staged.publish_dated(stamp, durable, None)
+                staged.publish(stamp, durable)
             });
             write.await.map_err(on_disk)?;
             self.advance(size, 1);
@@ -163,7 +169,7 @@ impl Transfer {
         let staged = self.on_disk(move || Staged::new(target)?.reserving(size)).await.map_err(on_disk)?;
         let sink = Arc::new(Metered { staged, transfer: self.clone() });
         self.read_listed(name, meta, sink.clone()).await?;
-        self.on_disk(move || sink.staged.publish_dated(stamp, durable, None)).await.map_err(on_disk)?;
+        self.on_disk(move || sink.staged.publish(stamp, durable)).await.map_err(on_disk)?;
         self.advance(0, 1);
         Ok(())
     }

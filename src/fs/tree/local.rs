@@ -150,14 +150,14 @@ pub fn check_count(files: usize, limit: usize) -> Result<()> {
 pub struct Lock(File);
 
 impl Lock {
-    /// Polls, because a thread that waits in `flock` cannot be cancelled.
-    pub async fn acquire(file: File, waits: &Counter) -> Result<Arc<Self>> {
+    /// Polls, because a thread that waits in `flock` cannot be cancelled. Also says whether it had to wait.
+    pub async fn acquire(file: File, waits: &Counter) -> Result<(Arc<Self>, bool)> {
         let (lock, first_pause) = (Arc::new(Self(file)), Duration::from_millis(2));
         let mut pause = first_pause;
         loop {
             let attempt = lock.clone();
             match blocking(move || Ok(attempt.0.try_lock())).await? {
-                Ok(()) => return Ok(lock),
+                Ok(()) => return Ok((lock, pause != first_pause)),
                 Err(TryLockError::Error(error)) => return Err(Error::from(error).context("flock")),
                 Err(TryLockError::WouldBlock) => waits.inc_by((pause == first_pause).into()),
             }

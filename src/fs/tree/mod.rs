@@ -90,10 +90,11 @@ impl Transfer {
         blocking(move || Ok((work()?, held))).await.map(|(result, _)| result)
     }
 
-    /// Waits for its turn at the file or folder that `open` gives.
-    pub async fn lock(&mut self, open: impl FnOnce() -> Result<std::fs::File> + Send + 'static) -> Result<()> {
-        self.lock = Some(Lock::acquire(self.on_disk(open).await?, &self.fs.lock_waits).await?);
-        Ok(())
+    /// Waits for its turn at the file or folder that `open` gives, and says whether it had to.
+    pub async fn lock(&mut self, open: impl FnOnce() -> Result<std::fs::File> + Send + 'static) -> Result<bool> {
+        let (lock, waited) = Lock::acquire(self.on_disk(open).await?, &self.fs.lock_waits).await?;
+        self.lock = Some(lock);
+        Ok(waited)
     }
 
     fn expect(&self, sizes: impl ExactSizeIterator<Item = u64>) {
