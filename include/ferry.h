@@ -202,6 +202,15 @@
 // For ferry_url_parse: "anonymous" for a URL such as s3://anonymous@bucket, or else empty.
 #define FERRY_URL_USER 5
 
+// ferry_reader_seek: from the start of the file.
+#define FERRY_SEEK_SET 0
+
+// ferry_reader_seek: from the current position.
+#define FERRY_SEEK_CUR 1
+
+// ferry_reader_seek: from the end of the file.
+#define FERRY_SEEK_END 2
+
 // A pool whose threads share one queue.
 #define FERRY_MQ_POOL_NORMAL 0
 
@@ -290,11 +299,22 @@ typedef struct ferry_object_cache ferry_object_cache;
 // Completed requests, waiting for an event loop to collect them.
 typedef struct ferry_queue ferry_queue;
 
+// A position in one version of a file, with read-ahead. It has its filesystem's timeout, and closes with it.
+typedef struct ferry_reader ferry_reader;
+
 // Work under way, and then its results. It has one item for each that was submitted, or else exactly one.
 typedef struct ferry_request ferry_request;
 
 // The threads and budgets that other handles share. One is enough for a process.
 typedef struct ferry_runtime ferry_runtime;
+
+// The tensors of a safetensors file, a folder of shards or a checkpoint, as they were when it was opened.
+// It has its filesystem's timeout, and closes with it.
+typedef struct ferry_tensors ferry_tensors;
+
+// A file of unknown length that is being written. Nothing appears under its name until ferry_writer_finish.
+// It has its filesystem's timeout, and closes with it.
+typedef struct ferry_writer ferry_writer;
 
 // FERRY_OK, or one of the values after it.
 typedef int32_t ferry_status;
@@ -393,6 +413,54 @@ typedef struct {
 // Fetches `key`, which it borrows. It must see that ferry_fetch_finish is called once, now or later, on any thread.
 // Each call has a thread of its own, where it may block and wait for requests. Close waits for it to return.
 typedef void (*ferry_fetch_fn)(void *user, const char *key, ferry_fetch *fetch);
+
+// As many bytes as the spans hold, from `offset` in a file.
+typedef struct {
+  const char *path;
+  uint64_t offset;
+  const ferry_span *spans;
+  size_t span_count;
+} ferry_range;
+
+// Zero it and set `struct_size`. What it points at lives until its ferry_tensors is released.
+typedef struct {
+  uint32_t struct_size;
+  // Bits for each element.
+  uint32_t dtype_bits;
+  const char *name;
+  // A safetensors type, such as "BF16".
+  const char *dtype;
+  const uint64_t *shape;
+  size_t dim_count;
+  // In bytes.
+  uint64_t size;
+} ferry_tensor_info;
+
+// Positions `start` up to, but not including, `stop` along dimension `dim`. All zeros mean the whole tensor.
+typedef struct {
+  // 1 for a slice, and 0 for the whole tensor.
+  uint32_t is_set;
+  uint32_t dim;
+  uint64_t start;
+  uint64_t stop;
+} ferry_slice;
+
+// A tensor or a slice of it, and the spans that hold exactly its elements, in row-major order.
+typedef struct {
+  const char *name;
+  ferry_slice slice;
+  const ferry_span *spans;
+  size_t span_count;
+  // A safetensors type, such as "BF16". This and the shape are for a save; a load ignores them.
+  const char *dtype;
+  // Of the whole tensor, also if this is a slice.
+  const uint64_t *shape;
+  size_t dim_count;
+} ferry_tensor;
+
+// Says that item `index` of a load is in its spans and verified, and that Ferry is done with those spans.
+// It runs on the callback threads, perhaps on several at once, under the rules of a completion callback.
+typedef void (*ferry_ready_fn)(void *user, size_t index);
 
 // One payload. For LMCache's operations it holds one msgpack value; for your own types it may hold anything.
 typedef struct {
@@ -794,6 +862,173 @@ void ferry_object_cache_release(ferry_object_cache *cache);
 
 // Gives one FERRY_URL_ part of a store's URL, or INVALID if it is not such a URL.
 ferry_status ferry_url_parse(const char *url, uint32_t part, char *buffer, size_t capacity, size_t *len);
+
+// Copies a file inside the store, replacing `to`, and then deletes `from`. Each is a path, or a whole URL under the
+// filesystem's; another bucket gives UNSUPPORTED. A rename onto itself changes nothing.
+// The request has two items. Once item 0 is OK, `to` is in place; item 1 says whether `from` is gone.
+ferry_status ferry_fs_rename(ferry_fs *fs,
+                             const char *from,
+                             const char *to,
+                             const ferry_submit *submit,
+                             ferry_request **out);
+
+// Joins a path or URL and a suffix with one slash. A suffix that starts with a slash stays under `base` too.
+ferry_status ferry_path_join(const char *base, const char *suffix, char *buffer, size_t capacity, size_t *len);
+
+// OK if `id` is a URL at which a checkpoint could be, and otherwise INVALID. It makes no request.
+ferry_status ferry_checkpoint_validate_id(const char *id);
+
+// What the names of a rank's files start with, under the prefix strategy that `options` choose: "strategy=binary"
+// gives "1100000000/__3_" for rank 3 of 4. The results are those of s3torchconnector.
+ferry_status ferry_checkpoint_prefix(uint32_t rank,
+                                     uint32_t world_size,
+                                     const char *const *options,
+                                     char *buffer,
+                                     size_t capacity,
+                                     size_t *len);
+
+// Opens a write stream. It makes no request.
+ferry_status ferry_writer_open(ferry_fs *fs, const char *path, const char *const *options, ferry_writer **out);
+
+// Appends the spans. Writes take effect in the order of their submits, and each completes once its bytes have been
+// copied, so a failed upload shows in a later write or in the finish. A write that fails, times out or is cancelled
+// aborts the stream. Flags: FERRY_FLAG_CUDA_STREAM.
+ferry_status ferry_writer_write(ferry_writer *writer,
+                                const ferry_span *spans,
+                                size_t span_count,
+                                const ferry_submit *submit,
+                                ferry_request **out);
+
+// Publishes the file, after the writes before it. The item's bytes are its size, and the request's data its version.
+// Later writes give CLOSED.
+ferry_status ferry_writer_finish(ferry_writer *writer, const ferry_submit *submit, ferry_request **out);
+
+// Aborts the stream unless its finish has completed, and removes the parts that were sent.
+ferry_status ferry_writer_close(ferry_writer *writer);
+
+void ferry_writer_release(ferry_writer *writer);
+
+// Opens a read stream, which ferry_reader_take then gives. The item's bytes are the file's size.
+ferry_status ferry_reader_open(ferry_fs *fs,
+                               const char *path,
+                               const char *const *options,
+                               const ferry_submit *submit,
+                               ferry_request **out);
+
+// Takes the stream out of a ferry_reader_open that succeeded. It works once, and the stream outlives the request.
+ferry_status ferry_reader_take(ferry_request *request, ferry_reader **out);
+
+// Fills the spans from the current position. The item's bytes are fewer only at the end of the file. The position
+// moves at submit, whatever the outcome, so reads can be queued. If the file has been replaced, a read gives the old
+// bytes or CONFLICT. Flags: FERRY_FLAG_CUDA_STREAM.
+ferry_status ferry_reader_read(ferry_reader *reader,
+                               const ferry_span *spans,
+                               size_t span_count,
+                               const ferry_submit *submit,
+                               ferry_request **out);
+
+// Moves the position, but not past the end of the file, and writes it to `*position` unless that is NULL.
+ferry_status ferry_reader_seek(ferry_reader *reader, int64_t offset, uint32_t whence, uint64_t *position);
+
+// Unfinished reads complete as CANCELLED.
+ferry_status ferry_reader_close(ferry_reader *reader);
+
+void ferry_reader_release(ferry_reader *reader);
+
+// A planned read, with an item for each range. Ranges may come in any order and overlap in their files. They are
+// sorted, merged across gaps up to the option `max_gap`, and fetched in parallel, from one version of each file.
+// A range that runs past the end gives SIZE_MISMATCH. Flags: FERRY_FLAG_CUDA_STREAM.
+ferry_status ferry_fs_read_ranges(ferry_fs *fs,
+                                  const ferry_range *ranges,
+                                  size_t count,
+                                  const char *const *options,
+                                  const ferry_submit *submit,
+                                  ferry_request **out);
+
+// Reads and checks the headers at `path`; ferry_tensors_take then gives the handle. A path that ends in .safetensors is
+// one file, and one that ends in .json an index. Any other, or NULL for the root, is a folder: its checkpoint if it has
+// one, else the files that its index names, else all its .safetensors files. A damaged header gives CORRUPT.
+// The item's bytes are the size of all tensors.
+ferry_status ferry_tensors_open(ferry_fs *fs,
+                                const char *path,
+                                const char *const *options,
+                                const ferry_submit *submit,
+                                ferry_request **out);
+
+// Takes the handle out of a ferry_tensors_open that succeeded. It works once, and the handle outlives the request.
+ferry_status ferry_tensors_take(ferry_request *request, ferry_tensors **out);
+
+// How many tensors there are. They are numbered from 0, in the byte order of their names.
+size_t ferry_tensors_count(const ferry_tensors *tensors);
+
+// Writes the number of the tensor with this name to `*index`, unless that is NULL, or gives NOT_FOUND.
+ferry_status ferry_tensors_find(const ferry_tensors *tensors, const char *name, size_t *index);
+
+// Describes tensor number `index`.
+ferry_status ferry_tensors_info(const ferry_tensors *tensors, size_t index, ferry_tensor_info *info);
+
+// A value from the files' __metadata__, or from a checkpoint's commit; NOT_FOUND if there is none.
+// A checkpoint also has "ferry.generation".
+ferry_status ferry_tensors_metadata(const ferry_tensors *tensors,
+                                    const char *name,
+                                    char *buffer,
+                                    size_t capacity,
+                                    size_t *len);
+
+// Loads each item into its spans, earlier items first. An unknown name gives NOT_FOUND, spans of the wrong size
+// SIZE_MISMATCH, a failed checksum CORRUPT, and a file that has been replaced since the open CONFLICT.
+// `on_ready` may be NULL. It is called once for each item that succeeds, and every call has returned by the time the
+// request completes. Flags: FERRY_FLAG_CUDA_STREAM.
+ferry_status ferry_tensors_load(ferry_tensors *tensors,
+                                const ferry_tensor *items,
+                                size_t count,
+                                ferry_ready_fn on_ready,
+                                void *user,
+                                ferry_destroy_fn destroy,
+                                const ferry_submit *submit,
+                                ferry_request **out);
+
+// Unfinished loads complete as CANCELLED.
+ferry_status ferry_tensors_close(ferry_tensors *tensors);
+
+void ferry_tensors_release(ferry_tensors *tensors);
+
+// Starts a save of the checkpoint in the folder `path` (NULL: the root). The request's data is a fresh generation: a
+// short text that one rank gets and passes to the others. It writes nothing.
+ferry_status ferry_checkpoint_begin(ferry_fs *fs, const char *path, const ferry_submit *submit, ferry_request **out);
+
+// Writes one rank's tensors as safetensors shards. Each rank calls it, with no tensors if need be; it can be repeated
+// after a failure, and gives CONFLICT once it has succeeded. A tensor is saved whole by one rank, or as slices along one
+// dimension by several. The spans must not change until completion. The request has one item.
+// `options` includes those of ferry_checkpoint_prefix. Flags: FERRY_FLAG_CUDA_STREAM.
+ferry_status ferry_checkpoint_save(ferry_fs *fs,
+                                   const char *path,
+                                   const char *generation,
+                                   uint32_t rank,
+                                   uint32_t world_size,
+                                   const ferry_tensor *tensors,
+                                   size_t count,
+                                   const char *const *options,
+                                   const ferry_submit *submit,
+                                   ferry_request **out);
+
+// Publishes the generation, so that ferry_tensors_open sees it whole. NOT_FOUND if a rank has not finished saving,
+// INVALID if the slices do not add up, and CONFLICT if another generation was committed since this one began.
+// It can be repeated, which is how to learn the outcome after a timeout. "metadata=step=7" stores text with it.
+ferry_status ferry_checkpoint_commit(ferry_fs *fs,
+                                     const char *path,
+                                     const char *generation,
+                                     const char *const *options,
+                                     const ferry_submit *submit,
+                                     ferry_request **out);
+
+// Removes all but the newest `keep` committed generations, and those that can no longer be committed. It never touches
+// a save that still can. The request's entries name what was removed.
+ferry_status ferry_checkpoint_prune(ferry_fs *fs,
+                                    const char *path,
+                                    const char *const *options,
+                                    const ferry_submit *submit,
+                                    ferry_request **out);
 
 // Opens a client of a tcp://, ipc:// or inproc:// URL. The option `dialect` is required: 0.4.4, 0.5.7 or plain.
 // It connects in the background, and again whenever the connection ends, so the server need not exist yet.

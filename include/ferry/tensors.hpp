@@ -1,0 +1,124 @@
+// Loading tensors from safetensors files and checkpoints. Include ferry.hpp.
+#pragma once
+
+#include "fs.hpp"
+
+namespace ferry {
+
+using Shape = std::vector<uint64_t>;
+
+// Positions start up to stop along one dimension.
+struct Slice {
+  uint32_t dim;
+  uint64_t start, stop;
+
+  // Rank `rank`'s share of `length` positions. Shares differ by at most one, and the longer ones come first.
+  static Slice share(uint32_t dim, uint64_t length, uint32_t rank, uint32_t world_size) {
+    if (rank >= world_size) throw Error(FERRY_INVALID, "rank must be below world_size");
+    auto edge = [&](uint64_t n) { return length / world_size * n + std::min(n, length % world_size); };
+    return {dim, edge(rank), edge(rank + 1)};
+  }
+};
+
+// A tensor or a slice of it, and the memory that holds it. Only a save needs the dtype, and the shape of the whole.
+struct Tensor {
+  std::string name;
+  std::vector<Span> spans;
+  std::optional<Slice> slice = {};
+  std::string dtype = {};
+  Shape shape = {};
+};
+
+struct TensorInfo {
+  std::string name, dtype;
+  Shape shape;
+  uint32_t dtype_bits;
+
+  // The bytes that the tensor, or a slice of it, takes.
+  uint64_t size(const std::optional<Slice> &slice = {}) const noexcept {
+    uint64_t bits = dtype_bits;
+    for (size_t dim = 0; dim < shape.size(); ++dim) {
+      bits *= slice && slice->dim == dim ? slice->stop - slice->start : shape[dim];
+    }
+    return bits / 8;
+  }
+};
+
+namespace detail {
+
+// The result points into `tensors`.
+inline std::vector<ferry_tensor> c_tensors(const std::vector<Tensor> &tensors) {
+  std::vector<ferry_tensor> rows;
+  rows.reserve(tensors.size());
+  for (const auto &[name, spans, slice, dtype, shape] : tensors) {
+    ferry_slice part = slice ? ferry_slice{1, slice->dim, slice->start, slice->stop} : ferry_slice{};
+    rows.push_back({c_str(name), part, spans.data(), spans.size(), c_str(dtype), shape.data(), shape.size()});
+  }
+  return rows;
+}
+
+}  // namespace detail
+
+class Tensors : public detail::Handle<ferry_tensors, ferry_tensors_release> {
+ public:
+  // Takes the index of an item that has arrived. It can run on several threads at once, and must not throw.
+  using OnReady = std::function<void(size_t index)>;
+
+  // Opens a file, an index, a folder of shards or a checkpoint, and waits.
+  explicit Tensors(const Fs &fs, const std::string &path = "", const Options &options = {})
+      : Tensors(fs, open(fs, path, options)) {}
+
+  // The same in two steps, for a thread that must not wait: construct once the request is done.
+  static Request open(const Fs &fs, const std::string &path = "", const Options &options = {},
+                      const Submit &submit = {}) {
+    return submit.run(ferry_tensors_open, fs.c_handle(), detail::c_str(path), options.c_array().data());
+  }
+  Tensors(const Fs &fs, const RequestView &opened)
+      : Handle(fs.shared(), [&](auto out) {
+          opened.check();
+          return ferry_tensors_take(opened.c_handle(), out);
+        }) {}
+
+  // Sorted by name.
+  std::vector<TensorInfo> list() const {
+    std::vector<TensorInfo> all;
+    for (size_t i = 0, count = ferry_tensors_count(c_handle()); i < count; ++i) all.push_back(info(i));
+    return all;
+  }
+
+  std::optional<TensorInfo> find(const std::string &name) const {
+    size_t index = 0;
+    Status status = ferry_tensors_find(c_handle(), detail::c_str(name), &index);
+    if (status == FERRY_NOT_FOUND) return std::nullopt;
+    check(status);
+    return info(index);
+  }
+
+  std::optional<std::string> metadata(const std::string &name) const {
+    auto fill = [&](auto... out) { return ferry_tensors_metadata(c_handle(), detail::c_str(name), out...); };
+    if (fill(nullptr, 0u, nullptr) == FERRY_NOT_FOUND) return std::nullopt;
+    return detail::string_from(fill);
+  }
+
+  Request load(const std::vector<Tensor> &items, OnReady on_ready = {}, const Submit &submit = {}) const {
+    std::vector<ferry_tensor> rows = detail::c_tensors(items);
+    return submit.run([&](const ferry_submit *settings, ferry_request **out) {
+      ferry_ready_fn call = [](void *user, size_t index) noexcept { (*static_cast<OnReady *>(user))(index); };
+      OnReady *user = on_ready ? new OnReady(std::move(on_ready)) : nullptr;
+      return ferry_tensors_load(c_handle(), rows.data(), rows.size(), user ? call : nullptr, user,
+                                detail::destroy<OnReady>, settings, out);
+    });
+  }
+
+  Status close() const noexcept { return ferry_tensors_close(c_handle()); }
+
+ private:
+  TensorInfo info(size_t index) const {
+    ferry_tensor_info row{};
+    row.struct_size = sizeof row;
+    check(ferry_tensors_info(c_handle(), index, &row));
+    return {row.name, row.dtype, Shape(row.shape, row.shape + row.dim_count), row.dtype_bits};
+  }
+};
+
+}  // namespace ferry

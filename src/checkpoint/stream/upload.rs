@@ -1,0 +1,158 @@
+//! Cuts bytes of unknown length into parts, and sends them while more arrive.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use futures_util::TryStreamExt;
+use tokio::task::JoinSet;
+
+use super::Budget;
+use super::part::Part;
+use crate::checkpoint::unique;
+use crate::memory::Source;
+use crate::runtime::metrics::Counter;
+use crate::runtime::{Error, Job, Options, Result, Scope};
+use crate::store::{Condition, MAX_PART, MAX_PARTS, Put};
+use crate::transfer::{Object, Upload, Write};
+
+/// Parts double after this many. From the smallest first part, 10,000 then hold more than 9 TiB.
+const PARTS_PER_SIZE: u64 = 900;
+
+pub struct Growing {
+    write: Write,
+    first_part_size: u64,
+    parallel_parts: usize,
+    spill_folder: PathBuf,
+    budget: Budget,
+    spills: Counter,
+    part: Part,
+    /// How many parts, and bytes, came before `part`.
+    index: u64,
+    offset: u64,
+    sending: JoinSet<Result<()>>,
+    upload: Option<Arc<Upload>>,
+}
+
+impl Growing {
+    pub fn new(scope: &Scope, write: Write, first_part_size: u64, options: &mut Options) -> Result<Self> {
+        let condition = if options.flag("create_only", false)? { Condition::Absent } else { Condition::Always };
+        let help = "Parts of write streams that went to disk because the memory budget was used up.";
+        Ok(Self {
+            write: Write { condition, single: true, ..write },
+            first_part_size,
+            parallel_parts: options.count("parallel_parts", 8, 1..=1024)?,
+            spill_folder: options.text("spill_folder").map_or_else(std::env::temp_dir, PathBuf::from),
+            budget: Budget::of(scope),
+            spills: scope.runtime().metrics.counter("ferry_writer_spills_total", help, &[]),
+            part: Part::default(),
+            index: 0,
+            offset: 0,
+            sending: JoinSet::new(),
+            upload: None,
+        })
+    }
+
+    pub async fn append(&mut self, source: &dyn Source, object: &Object, job: &Job) -> Result<()> {
+        while let Some(sent) = self.sending.try_join_next() {
+            sent??;
+        }
+        let mut frames = source.read(0..source.size());
+        while let Some(mut frame) = frames.try_next().await? {
+            while !frame.is_empty() {
+                let limit = part_size(self.first_part_size, self.index);
+                if !self.part.append(&mut frame, limit, &self.budget).await? {
+                    self.make_room().await?;
+                } else if self.part.size() == limit {
+                    self.send(object, job).await?;
+                }
+            }
+            tokio::task::yield_now().await;
+        }
+        Ok(())
+    }
+
+    /// Returns the object's size and version.
+    pub async fn finish(mut self, object: &Object, job: &Job) -> Result<(u64, String)> {
+        let size = self.offset + self.part.size();
+        let Some(upload) = self.upload.clone() else {
+            self.part.seal();
+            return Ok((size, object.write(Arc::new(self.part), self.write, job).await?));
+        };
+        if self.part.size() > 0 {
+            self.send(object, job).await?;
+        }
+        while self.await_a_part().await? {}
+        Ok((size, upload.complete().await?))
+    }
+
+    pub fn holds_memory(&self) -> bool {
+        self.part.holds_memory()
+    }
+
+    /// Gives back the memory that only the caller's next write would free, if it is wanted.
+    pub async fn review(&mut self, is_idle: bool) -> Result<()> {
+        if self.holds_memory() && self.budget.is_wanted(is_idle) { self.spill().await } else { Ok(()) }
+    }
+
+    async fn make_room(&mut self) -> Result<()> {
+        if self.await_a_part().await? { Ok(()) } else { self.spill().await }
+    }
+
+    async fn spill(&mut self) -> Result<()> {
+        self.spills.inc();
+        self.part.spill(&self.spill_folder).await
+    }
+
+    /// False if none is being sent.
+    async fn await_a_part(&mut self) -> Result<bool> {
+        let Some(sent) = self.sending.join_next().await else { return Ok(false) };
+        sent?.map(|()| true)
+    }
+
+    async fn send(&mut self, object: &Object, job: &Job) -> Result<()> {
+        if self.index == MAX_PARTS {
+            return Err(Error::invalid(format!(
+                "the stream is over {} bytes; raise the option part_size",
+                self.offset
+            )));
+        }
+        let upload = match &self.upload {
+            Some(upload) => upload.clone(),
+            None => self.upload.insert(Arc::new(object.begin_upload(self.put(), job.guard()).await?)).clone(),
+        };
+        while self.sending.len() >= self.parallel_parts {
+            self.await_a_part().await?;
+        }
+        let (mut part, index, offset) = (std::mem::take(&mut self.part), self.index as usize, self.offset);
+        part.seal();
+        (self.index, self.offset) = (self.index + 1, offset + part.size());
+        self.sending.spawn(async move { upload.put_part(index, offset, &part, 0..part.size()).await });
+        Ok(())
+    }
+
+    /// A checksum must be given before the first part. A random mark stands in for it, which readers skip, so that
+    /// the upload can still be recognised if the reply to its completion is lost.
+    fn put(&self) -> Put {
+        let checksum = self.write.checksum.then(|| format!("1:none:{:016x}", unique()));
+        Put { checksum, condition: self.write.condition.clone(), durable: self.write.durable }
+    }
+}
+
+fn part_size(first: u64, index: u64) -> u64 {
+    (first << (index / PARTS_PER_SIZE)).min(MAX_PART)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::runtime::units::{MIB, TIB};
+
+    #[test]
+    fn the_part_limit_is_not_the_ceiling() {
+        for first in [5 * MIB, 8 * MIB, MAX_PART] {
+            let sizes: Vec<_> = (0..MAX_PARTS).map(|index| part_size(first, index)).collect();
+            assert!(sizes.is_sorted() && sizes[0] == first && sizes[sizes.len() - 1] == MAX_PART);
+            assert!(sizes.iter().sum::<u64>() > 9 * TIB);
+        }
+    }
+}

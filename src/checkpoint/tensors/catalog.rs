@@ -1,0 +1,158 @@
+//! Which tensors a set of shards holds, and where their bytes are.
+
+use std::collections::BTreeMap;
+use std::ffi::CString;
+use std::sync::Arc;
+
+use super::header::{self, Header, Metadata};
+use super::{Form, Slice};
+use crate::checkpoint::plan::Blocks;
+use crate::checkpoint::{corrupt, small};
+use crate::runtime::threads::blocking;
+use crate::runtime::units::KIB;
+use crate::runtime::{Error, Gate, Job, Result, in_parallel};
+use crate::store::Meta;
+use crate::transfer::{Crc, Engine, Object};
+
+/// Holds the header of nearly every real file, so that one request is enough.
+const FIRST_READ: u64 = 128 * KIB;
+
+/// What a manifest says of a shard.
+pub struct Expected {
+    pub header_size: u64,
+    pub header_crc: u32,
+    pub blocks: Arc<Blocks>,
+}
+
+pub struct Shard {
+    pub path: String,
+    pub meta: Meta,
+    pub blocks: Option<Arc<Blocks>>,
+}
+
+/// A tensor, or a slice of it, in a shard.
+pub struct Stored {
+    pub shard: usize,
+    pub offset: u64,
+    pub slice: Option<Slice>,
+}
+
+pub struct Tensor {
+    pub name: CString,
+    pub dtype_name: CString,
+    pub form: Form,
+    /// Together they hold each element once.
+    pub stored: Vec<Stored>,
+}
+
+pub struct Catalog {
+    pub shards: Vec<Shard>,
+    /// Sorted by name.
+    pub tensors: Vec<Tensor>,
+    pub metadata: Metadata,
+}
+
+/// Reads the headers in parallel, and returns them in order.
+pub async fn read_headers(
+    engine: &Arc<Engine>,
+    files: Vec<(String, Option<Expected>)>,
+    limit: u64,
+    job: &Job,
+) -> Result<(Vec<Shard>, Vec<Header>)> {
+    let work = files.into_iter().enumerate().map(|(index, (path, expected))| {
+        let (object, priority) = (engine.object(&path, job.priority()), job.priority());
+        let memory = job.guard().scope().runtime().memory.clone();
+        async move {
+            let (meta, header) = read_header(&object?, expected.as_ref(), limit, &memory, priority).await?;
+            Ok((index, (Shard { path, meta, blocks: expected.map(|expected| expected.blocks) }, header)))
+        }
+    });
+    let mut read = BTreeMap::new();
+    in_parallel(engine.window(), work, |(index, shard)| _ = read.insert(index, shard)).await?;
+    Ok(read.into_values().unzip())
+}
+
+async fn read_header(
+    object: &Object,
+    expected: Option<&Expected>,
+    limit: u64,
+    memory: &Arc<Gate>,
+    priority: u32,
+) -> Result<(Meta, Header)> {
+    let named = |error: Error| error.context(object.url());
+    let first_read = expected.map_or(FIRST_READ, |expected| expected.header_size.clamp(8, FIRST_READ));
+    let (mut bytes, meta) = small::range(object, 0..first_read, None).await?;
+    if let Some(size) = expected.map(|expected| expected.blocks.file_size).filter(|size| *size != meta.size) {
+        return Err(named(corrupt(format!("it has {} bytes, but {size} were saved", meta.size))));
+    }
+    let (size, file_size) = (header::size(&bytes, meta.size, limit).map_err(named)?, meta.size);
+    let mut permit = None;
+    if size > bytes.len() as u64 {
+        permit = Some(memory.acquire(priority, size).await);
+        bytes = small::range(object, 0..size, Some(&meta)).await?.0;
+    }
+    bytes.truncate(size as usize);
+    let expected_crc = expected.map(|expected| expected.header_crc);
+    let parse = blocking(move || {
+        let _held = permit;
+        if expected_crc.is_some_and(|expected| expected != crc_of(&bytes)) {
+            return Err(corrupt("its header fails its checksum"));
+        }
+        header::parse(&bytes, file_size)
+    });
+    Ok((meta, parse.await.map_err(named)?))
+}
+
+pub fn crc_of(bytes: &[u8]) -> u32 {
+    let mut crc = Crc::default();
+    crc.update(bytes);
+    crc.value
+}
+
+impl Catalog {
+    /// `entries` gives each stored tensor or slice with its name and the form of the whole.
+    pub fn new(shards: Vec<Shard>, metadata: Metadata, entries: Vec<(String, Form, Stored)>) -> Result<Self> {
+        let mut by_name = BTreeMap::<String, (Form, Vec<Stored>)>::new();
+        for (name, form, stored) in entries {
+            let (known, all) = by_name.entry(name.clone()).or_insert_with(|| (form.clone(), Vec::new()));
+            if *known != form {
+                let [first, second] = [&all[0], &stored].map(|stored| &shards[stored.shard].path);
+                return Err(corrupt(format!(
+                    "tensor '{name:.200}' has one dtype or shape in {first} and another in {second}"
+                )));
+            }
+            all.push(stored);
+        }
+        let tensor = |(name, (form, mut stored)): (String, (Form, Vec<Stored>))| {
+            check_tiling(&form, &mut stored, &shards)
+                .map_err(|fault| corrupt(format!("tensor '{name:.200}' {fault}")))?;
+            let [name, dtype_name] =
+                [name, form.dtype().to_string()].map(|text| CString::new(text).unwrap_or_default());
+            Ok(Tensor { name, dtype_name, form, stored })
+        };
+        let tensors = by_name.into_iter().map(tensor).collect::<Result<_>>()?;
+        Ok(Self { shards, tensors, metadata })
+    }
+}
+
+fn check_tiling(form: &Form, stored: &mut [Stored], shards: &[Shard]) -> Result<(), String> {
+    stored.sort_by_key(|stored| stored.slice.map(|slice| (slice.start, slice.stop)));
+    let hole = |start, stop, dim| Err(format!("lacks positions {start}:{stop} of dimension {dim}"));
+    for pair in stored.windows(2) {
+        let [first, second] = [0, 1].map(|index| &shards[pair[index].shard].path);
+        match (pair[0].slice, pair[1].slice) {
+            (Some(a), Some(b)) if a.dim != b.dim => {
+                return Err(format!("is cut along one dimension in {first} and another in {second}"));
+            }
+            (Some(a), Some(b)) if a.stop < b.start => return hole(a.stop, b.start, a.dim),
+            (Some(a), Some(b)) if a.stop == b.start => {}
+            (Some(_), Some(_)) => return Err(format!("has slices that overlap in {first} and {second}")),
+            _ => return Err(format!("is in both {first} and {second}")),
+        }
+    }
+    match (stored[0].slice, stored[stored.len() - 1].slice) {
+        (Some(first), _) if first.start > 0 => hole(0, first.start, first.dim),
+        (_, Some(last)) if last.stop < form.shape()[last.dim] => hole(last.stop, form.shape()[last.dim], last.dim),
+        _ => Ok(()),
+    }
+}

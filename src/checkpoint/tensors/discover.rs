@@ -1,0 +1,129 @@
+//! From a path to its shards. Known names are tried before a listing, which not every reader is allowed to make.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use serde::Deserialize;
+
+use super::catalog::{Catalog, Stored, read_headers};
+use super::header::Metadata;
+use crate::checkpoint::atomic::{Checkpoint, Generation};
+use crate::checkpoint::paths::join;
+use crate::checkpoint::{corrupt, small, unless_missing};
+use crate::fs::Fs;
+use crate::runtime::{Job, Result, Status};
+use crate::store::file::check_relative;
+
+const SHARD_SUFFIX: &str = ".safetensors";
+const INDEX_SUFFIX: &str = ".safetensors.index.json";
+
+#[derive(Deserialize)]
+struct Index {
+    /// The file of each tensor.
+    weight_map: BTreeMap<String, String>,
+}
+
+pub struct Search<'a> {
+    pub fs: &'a Arc<Fs>,
+    pub job: &'a Job,
+    pub limit: u64,
+}
+
+impl Search<'_> {
+    pub async fn open(&self, path: &str, generation: Option<Generation>) -> Result<Catalog> {
+        let checkpoint = Checkpoint::new(self.fs, path, self.job, self.limit);
+        if let Some(generation) = generation {
+            return checkpoint.open_generation(generation).await;
+        }
+        if path.ends_with(SHARD_SUFFIX) {
+            return self.shards(vec![path.to_owned()], &BTreeMap::new()).await;
+        }
+        if path.ends_with(".json") {
+            return self.indexed(path, self.document(path).await?).await;
+        }
+        let usual_index = join(path, &format!("model{INDEX_SUFFIX}"));
+        // Without the right to list, S3 denies access to a manifest that is merely missing.
+        match tokio::join!(checkpoint.current(), self.document(&usual_index)) {
+            (Ok(Some(current)), _) => checkpoint.open_latest(current).await,
+            (Err(error), index) if error.status != Status::Denied || index.is_err() => Err(error),
+            (_, index) => match unless_missing(index)? {
+                Some(index) => self.indexed(&usual_index, index).await,
+                None => self.listed(path).await,
+            },
+        }
+    }
+
+    async fn document(&self, path: &str) -> Result<Vec<u8>> {
+        Ok(small::document(&self.fs.engine.object(path, self.job.priority())?, self.limit).await?.0)
+    }
+
+    async fn indexed(&self, path: &str, index: Vec<u8>) -> Result<Catalog> {
+        let fault = |text: String| corrupt(format!("{}: {text:.600}", join(self.fs.scope.name(), path)));
+        let index: Index =
+            serde_json::from_slice(&index).map_err(|error| fault(format!("the index is malformed: {error}")))?;
+        let (folder, mut homes) = (path.rsplit_once('/').map_or("", |(folder, _)| folder), index.weight_map);
+        for file in homes.values_mut() {
+            check_relative(file)
+                .map_err(|error| fault(format!("'{file:.200}' is not inside the index's folder: {error}")))?;
+            *file = join(folder, file);
+        }
+        let files: BTreeSet<_> = homes.values().cloned().collect();
+        let catalog = self.shards(files.into_iter().collect(), &homes).await?;
+        match homes.iter().find(|(name, _)| catalog.find(name).is_none()) {
+            Some((name, file)) => Err(fault(format!("tensor '{name:.200}' is not in {file}, where the index puts it"))),
+            None => Ok(catalog),
+        }
+    }
+
+    async fn listed(&self, folder: &str) -> Result<Catalog> {
+        // Hidden files are left out, since macOS puts a ._NAME beside each file that it copies.
+        let prefix = join(folder, "");
+        let keep = |name: String| {
+            let is_known = name.ends_with(SHARD_SUFFIX) || name.ends_with(INDEX_SUFFIX);
+            (is_known && !name[prefix.len()..].starts_with('.')).then_some(name)
+        };
+        let names = small::list(&self.fs.engine, prefix.clone(), false, self.job.priority(), keep).await?;
+        let (indexes, files): (Vec<_>, Vec<_>) = names.into_iter().partition(|name| name.ends_with(INDEX_SUFFIX));
+        let url = join(self.fs.scope.name(), folder);
+        match (&indexes[..], absent_sibling(&files)) {
+            ([index], _) => self.indexed(index, self.document(index).await?).await,
+            _ if files.is_empty() => {
+                Err(Status::NotFound.error(format!("{url} holds no committed checkpoint and no {SHARD_SUFFIX} file")))
+            }
+            (_, Some(absent)) => Err(Status::NotFound
+                .error(format!("{} is missing from a numbered set", join(self.fs.scope.name(), &absent)))),
+            _ => self.shards(files, &BTreeMap::new()).await,
+        }
+    }
+
+    /// A tensor that has a home in `homes` is taken from that file only.
+    async fn shards(&self, files: Vec<String>, homes: &BTreeMap<String, String>) -> Result<Catalog> {
+        let files = files.into_iter().map(|path| (path, None)).collect();
+        let (shards, headers) = read_headers(&self.fs.engine, files, self.limit, self.job).await?;
+        let (mut metadata, mut entries) = (Metadata::new(), Vec::new());
+        for (shard, header) in headers.into_iter().enumerate().rev() {
+            metadata.extend(header.metadata);
+            let at_home = header
+                .tensors
+                .into_iter()
+                .filter(|(name, ..)| homes.get(name).is_none_or(|home| *home == shards[shard].path));
+            entries.extend(at_home.map(|(name, form, offset)| (name, form, Stored { shard, offset, slice: None })));
+        }
+        Catalog::new(shards, metadata, entries).map_err(|error| error.context(self.fs.scope.name()))
+    }
+}
+
+/// A file that is absent although its neighbour is there, among names like `model-00002-of-00003.safetensors`.
+fn absent_sibling(files: &[String]) -> Option<String> {
+    let present: BTreeSet<_> = files.iter().collect();
+    files.iter().find_map(|file| {
+        let (front, total) = file.strip_suffix(SHARD_SUFFIX)?.rsplit_once("-of-")?;
+        let (stem, digits) = front.rsplit_once('-')?;
+        let (number, count, width): (u32, u32, _) = (digits.parse().ok()?, total.parse().ok()?, digits.len());
+        let sibling = |number: u32| format!("{stem}-{number:0width$}-of-{total}{SHARD_SUFFIX}");
+        // Some sets count from 0, and then the last number may be either.
+        let last = count.checked_sub(present.contains(&sibling(0)).into())?;
+        let neighbours = [number.saturating_sub(1), number.saturating_add(1)].into_iter();
+        neighbours.filter(|number| (1..=last).contains(number)).map(sibling).find(|name| !present.contains(name))
+    })
+}

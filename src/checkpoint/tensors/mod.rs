@@ -1,0 +1,146 @@
+//! An open set of safetensors shards, pinned to the versions whose headers were read.
+
+pub(super) mod catalog;
+mod discover;
+pub(super) mod header;
+mod shape;
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use self::catalog::Catalog;
+pub use self::catalog::Tensor;
+use self::discover::Search;
+pub use self::shape::{Form, Slice, parse_dtype};
+use super::atomic::Generation;
+use super::plan::{self, File, Layout, Piece};
+use super::{Opened, small, sub_scope};
+use crate::fs::Fs;
+use crate::memory::{Borrow, Loan, Spans};
+use crate::runtime::codes::*;
+use crate::runtime::units::{GIB, KIB, TIB};
+use crate::runtime::{Error, Job, Launch, Operation, Options, Result, Scope, Status, Submit};
+use crate::transfer::Engine;
+
+const OPEN: Operation = Operation { name: "open_tensors", flags: 0, priority: FERRY_PRIORITY_GET };
+const LOAD: Operation = Operation { name: "load", flags: FERRY_FLAG_CUDA_STREAM, priority: FERRY_PRIORITY_BULK };
+
+/// Takes the index of a tensor that has arrived.
+pub type OnReady = Box<dyn Fn(usize) + Send + Sync>;
+
+/// A tensor's name, the slice of it that is meant, and the caller's memory for that slice.
+pub struct Share {
+    pub name: String,
+    pub slice: Option<Slice>,
+    pub spans: Spans,
+}
+
+pub struct Tensors {
+    scope: Arc<Scope>,
+    engine: Arc<Engine>,
+    catalog: Catalog,
+    max_gap: u64,
+    verify: bool,
+}
+
+/// The fields drop in this order, so the host's callback is destroyed before its request completes.
+struct Announcer {
+    on_ready: OnReady,
+    job: Job,
+}
+
+impl Catalog {
+    fn find(&self, name: &str) -> Option<usize> {
+        self.tensors.binary_search_by(|tensor| tensor.name.as_bytes().cmp(name.as_bytes())).ok()
+    }
+}
+
+impl Tensors {
+    pub fn open(fs: Arc<Fs>, path: &str, mut options: Options, submit: Submit) -> Result<Launch> {
+        let generation = options.text("generation").as_deref().map(Generation::parse).transpose()?;
+        let limit = options.size("max_header_size", small::MAX_HEADER, KIB..=4 * GIB)?;
+        let (max_gap, verify) = (options.size("max_gap", 0, 0..=TIB)?, options.flag("verify", true)?);
+        options.finish()?;
+        let path = path.to_owned();
+        fs.scope.clone().submit_one(OPEN, submit, move |job| async move {
+            let catalog = Search { fs: &fs, job: &job, limit }.open(&path, generation).await?;
+            let size = catalog.tensors.iter().fold(0, |size: u64, tensor| size.saturating_add(tensor.form.size()));
+            let (scope, engine) = (sub_scope(&fs, "tensors", &path)?, fs.engine.clone());
+            job.set_output(Opened::output(Self { scope, engine, catalog, max_gap, verify }));
+            Ok(size)
+        })
+    }
+
+    /// Sorted by name.
+    pub fn list(&self) -> &[Tensor] {
+        &self.catalog.tensors
+    }
+
+    pub fn find(&self, name: &str) -> Result<usize> {
+        self.catalog
+            .find(name)
+            .ok_or_else(|| Status::NotFound.error(format!("{} has no tensor '{name:.200}'", self.scope.name())))
+    }
+
+    pub fn metadata(&self, name: &str) -> Result<&str> {
+        let value = self.catalog.metadata.get(name).map(String::as_str);
+        value.ok_or_else(|| Status::NotFound.error(format!("{} has no metadata '{name:.200}'", self.scope.name())))
+    }
+
+    pub fn load(self: Arc<Self>, shares: Vec<Share>, on_ready: Option<OnReady>, submit: Submit) -> Result<Launch> {
+        let borrow = Borrow::new(&self.scope, &submit, shares.iter().map(|share| &share.spans))?;
+        self.scope.clone().submit(LOAD, submit, shares.len(), move |job| async move {
+            let announcer = on_ready.map(|on_ready| Arc::new(Announcer { on_ready, job: job.clone() }));
+            let loan = borrow.ready(&job).await?;
+            let mut files = Vec::new();
+            for shard in &self.catalog.shards {
+                let blocks = shard.blocks.clone().filter(|_| self.verify);
+                files.push(File::new(
+                    self.engine.object(&shard.path, job.priority())?,
+                    Some(shard.meta.clone()),
+                    blocks,
+                ));
+            }
+            let add = |(item, share)| self.add_pieces(item, share, &loan, &mut files);
+            let items = shares.into_iter().enumerate().map(add).collect();
+            let announce = |item| {
+                if let Some(announcer) = announcer.clone() {
+                    let dispatcher = announcer.job.guard().scope().runtime().dispatcher.clone();
+                    dispatcher.run(move || (announcer.on_ready)(item));
+                }
+            };
+            plan::run(&self.engine, files, items, self.max_gap, &job, announce).await
+        })
+    }
+
+    pub fn close(&self) -> Status {
+        self.scope.close()
+    }
+
+    /// Adds what `share` needs of each stored slice to that slice's file, and returns the share's size.
+    fn add_pieces(&self, item: usize, share: Share, loan: &Loan, files: &mut [File]) -> Result<u64> {
+        let Tensor { form, stored, .. } = &self.list()[self.find(&share.name)?];
+        let named = |error: Error| error.context(format_args!("tensor '{:.200}'", share.name));
+        let size = form.sliced(share.slice).map_err(named)?.size();
+        if size != share.spans.size() {
+            return Err(named(Error::size_mismatch(size, share.spans.size())));
+        }
+        let (wanted, bits, mut layouts) = (form.bounds(share.slice), form.dtype().bitsize() as u64, Vec::new());
+        for stored in stored {
+            let held = form.bounds(stored.slice);
+            let common: Vec<_> =
+                held.iter().zip(&wanted).map(|(a, b)| a.start.max(b.start)..a.end.min(b.end)).collect();
+            if !common.iter().any(Range::is_empty) {
+                let both =
+                    Layout::of_box(stored.offset, &held, &common, bits).zip(Layout::of_box(0, &wanted, &common, bits));
+                layouts
+                    .push((stored.shard, both.ok_or_else(|| named(Error::invalid("the slice would split a byte")))?));
+            }
+        }
+        let buffer = loan.buffer(share.spans);
+        for (shard, (from, to)) in layouts {
+            files[shard].add(Piece { item, from, to, buffer: buffer.clone() });
+        }
+        Ok(size)
+    }
+}
