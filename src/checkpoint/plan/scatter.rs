@@ -1,5 +1,6 @@
 //! One ranged request of a plan: checks its blocks, and hands each frame's bytes to every item that wants them.
 
+use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -12,14 +13,14 @@ use crate::memory::{Sink, Writer};
 use crate::runtime::Result;
 use crate::transfer::Crc;
 
+const MAX_UNFINISHED: usize = 64;
+
 /// The share of a piece that one request brings.
 pub struct Segment {
     pub piece: Arc<Piece>,
     pub indexes: Range<u64>,
     /// Where those bytes start and end in the file.
     extent: Range<u64>,
-    /// No other segment's bytes lie between its own.
-    is_alone: bool,
 }
 
 pub struct Fetch {
@@ -35,17 +36,10 @@ impl Fetch {
     pub fn new(file: usize, range: Range<u64>, pieces: Vec<Arc<Piece>>, blocks: Option<Arc<Blocks>>) -> Self {
         let segment = |piece: Arc<Piece>| {
             let indexes = Some(piece.from.indexes(&range)).filter(|indexes| !indexes.is_empty())?;
-            Some(Segment { extent: piece.from.extent(indexes.clone()), indexes, piece, is_alone: false })
+            Some(Segment { extent: piece.from.extent(indexes.clone()), indexes, piece })
         };
         let mut segments: Vec<_> = pieces.into_iter().filter_map(segment).collect();
         segments.sort_by_key(|segment| segment.extent.start);
-        let mut reached = 0;
-        for index in 0..segments.len() {
-            let Range { start, end } = segments[index].extent;
-            segments[index].is_alone =
-                reached <= start && segments.get(index + 1).is_none_or(|next| end <= next.extent.start);
-            reached = reached.max(end);
-        }
         Self { file, range, segments, damaged: Mutex::default(), blocks }
     }
 }
@@ -53,15 +47,8 @@ impl Fetch {
 /// A fetch is no longer than a part, so the engine asks for one writer.
 impl Sink for Arc<Fetch> {
     fn writer(&self, range: Range<u64>) -> Box<dyn Writer> {
-        let position = self.range.start + range.start;
-        Box::new(Scatter {
-            fetch: self.clone(),
-            position,
-            crc: Crc::default(),
-            begun: 0,
-            active: Vec::new(),
-            open: None,
-        })
+        let (position, (crc, begun, active, full)) = (self.range.start + range.start, Default::default());
+        Box::new(Scatter { fetch: self.clone(), position, crc, begun, active, full })
     }
 }
 
@@ -70,12 +57,21 @@ struct Scatter {
     position: u64,
     /// Of the current block, up to `position`.
     crc: Crc,
+    /// How many segments start before `position`.
     begun: usize,
-    active: Vec<usize>,
-    /// A writer into the caller's memory, and the bytes that it still expects. There is never more than one, because a
-    /// writer can hold a staging buffer, and a task that waited for a second could wait for ever.
+    active: Vec<Active>,
+    full: Full,
+}
+
+/// A segment that has begun and not ended.
+struct Active {
+    segment: usize,
+    /// A writer into the caller's memory, and the bytes that it still expects.
     open: Option<(Box<dyn Writer>, u64)>,
 }
+
+/// Writers that have all their bytes. They are finished late, so that copies to a device overlap.
+type Full = VecDeque<Box<dyn Writer>>;
 
 #[async_trait]
 impl Writer for Scatter {
@@ -85,19 +81,24 @@ impl Writer for Scatter {
             self.verify(blocks, &frame);
         }
         while fetch.segments.get(self.begun).is_some_and(|segment| segment.extent.start < here.end) {
-            self.active.push(self.begun);
+            self.active.push(Active { segment: self.begun, open: None });
             self.begun += 1;
         }
-        for slot in 0..self.active.len() {
-            let segment = &fetch.segments[self.active[slot]];
+        for active in &mut self.active {
+            let segment = &fetch.segments[active.segment];
             let indexes = segment.piece.from.indexes(&here);
             if !indexes.is_empty() {
-                self.deliver(segment, indexes.start, gather(&frame, here.start, &segment.piece, indexes)).await?;
+                let (first, data) = (indexes.start, gather(&frame, here.start, &segment.piece, indexes));
+                active.deliver(segment, first, data, &mut self.full).await?;
             }
         }
-        self.active.retain(|index| fetch.segments[*index].extent.end > here.end);
+        self.active.retain(|active| fetch.segments[active.segment].extent.end > here.end);
         self.position = here.end;
         Ok(())
+    }
+
+    async fn finish(mut self: Box<Self>) -> Result<()> {
+        finish_all_but(0, &mut self.full).await
     }
 }
 
@@ -116,26 +117,37 @@ impl Scatter {
             }
         }
     }
+}
 
+impl Active {
     /// `data` is the piece's bytes from number `index` on.
-    async fn deliver(&mut self, segment: &Segment, mut index: u64, mut data: Bytes) -> Result<()> {
-        let end = if segment.is_alone { segment.indexes.end } else { index + data.len() as u64 };
+    async fn deliver(&mut self, segment: &Segment, mut index: u64, mut data: Bytes, full: &mut Full) -> Result<()> {
         while !data.is_empty() {
             let (mut writer, expected) = self.open.take().unwrap_or_else(|| {
-                let run = segment.piece.to.runs(index..end).next().unwrap_or_default();
+                let run = segment.piece.to.runs(index..segment.indexes.end).next().unwrap_or_default();
                 (segment.piece.buffer.writer(run.clone()), run.end - run.start)
             });
             let len = expected.min(data.len() as u64);
             writer.write(data.split_to(len as usize)).await?;
             index += len;
-            if len == expected {
-                writer.finish().await?;
-            } else {
+            if len < expected {
                 self.open = Some((writer, expected - len));
+            } else {
+                full.push_back(writer);
+                finish_all_but(MAX_UNFINISHED, full).await?;
             }
         }
         Ok(())
     }
+}
+
+async fn finish_all_but(count: usize, full: &mut Full) -> Result<()> {
+    while full.len() > count
+        && let Some(oldest) = full.pop_front()
+    {
+        oldest.finish().await?;
+    }
+    Ok(())
 }
 
 /// The piece's bytes in a frame that starts at `start`, side by side. The frame is in cache, so the copy is cheap.
