@@ -108,7 +108,9 @@ def c_text(text: object) -> bytes:
 
 
 def c_options(options: Mapping[str, object] | None) -> ctypes.Array[c_char_p]:
-    pairs = [c_text(f"{name}={value}") for name, value in (options or {}).items()]
+    """A list value repeats its option."""
+    listed = {name: value if isinstance(value, list) else [value] for name, value in (options or {}).items()}
+    pairs = [c_text(f"{name}={value}") for name, values in listed.items() for value in values]
     return (c_char_p * (len(pairs) + 1))(*pairs, None)
 
 

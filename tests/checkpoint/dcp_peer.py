@@ -1,0 +1,81 @@
+"""Saves or loads a sharded state with torch.distributed.checkpoint: dcp_peer.py RANK WORLD MEETING_FILE STEP...
+
+A step is a JSON list: [action, library, url, seed, strategy].
+"""
+
+import json
+import sys
+import warnings
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from ferry_dcp import FerryFileSystem, FerryReader, FerryWriter
+from s3torchconnector import S3ClientConfig
+from s3torchconnector import dcp as theirs
+from s3torchconnector.dcp import s3_prefix_strategy as strategies
+from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
+
+REGION, PATH_STYLE = "us-east-1", S3ClientConfig(force_path_style=True)
+
+
+def state(seed, mesh):
+    random = torch.Generator().manual_seed(seed)
+
+    def sharded(dim, *shape):
+        return distribute_tensor(torch.randn(shape, generator=random), mesh, [Shard(dim)])
+
+    plain = torch.randn(33, generator=random).bfloat16()
+    return {"rows": sharded(0, 2500, 2000), "columns": sharded(1, 7, 9), "plain": plain, "extra": f"step {seed}"}
+
+
+def their_strategy(strategy="default", epoch=None, prefix=None):
+    return {
+        "default": strategies.DefaultPrefixStrategy,
+        "binary": lambda: strategies.BinaryPrefixStrategy(epoch_num=epoch),
+        "hex": lambda: strategies.HexPrefixStrategy(epoch_num=epoch),
+        "round_robin": lambda: strategies.RoundRobinPrefixStrategy(prefix, epoch_num=epoch),
+    }[strategy]()
+
+
+class Doomed(FerryWriter):
+    """Dies at the last moment: its shards and its temporary metadata are written."""
+
+    def finish(self, metadata, results):
+        self.fs.rename = lambda *_: sys.exit("doomed")
+        super().finish(metadata, results)
+
+
+def step(mesh, action, library, url, seed, strategy):
+    expected = state(seed, mesh)
+    if action == "load":
+        loaded = state(-1, mesh)
+        is_ours = library == "ferry"
+        reader = FerryReader(url, batch_bytes=1 << 20) if is_ours else theirs.S3StorageReader(REGION, url, PATH_STYLE)
+        dcp.load(loaded, storage_reader=reader)
+        assert loaded.pop("extra") == expected.pop("extra")
+        assert all(torch.equal(loaded[name], expected[name]) for name in expected)
+    elif action == "fail":
+        try:
+            dcp.save(expected, storage_writer=Doomed(url))
+        except dcp.CheckpointException as error:
+            assert "doomed" in str(error)
+    elif library == "ferry":
+        dcp.save(expected, storage_writer=FerryWriter(url, strategy=strategy, thread_count=2))
+    else:
+        writer = theirs.S3StorageWriter(REGION, url, PATH_STYLE, their_strategy(**strategy), thread_count=2)
+        dcp.save(expected, storage_writer=writer)
+
+
+def main(rank, world_size, meeting_file, *steps):
+    warnings.filterwarnings("ignore", "Detected an existing checkpoint")
+    assert FerryFileSystem.validate_checkpoint_id("s3://b/k") and not FerryWriter.validate_checkpoint_id("s3:/b/k")
+    dist.init_process_group("gloo", f"file://{meeting_file}", rank=int(rank), world_size=int(world_size))
+    mesh = init_device_mesh("cpu", (int(world_size),))
+    for each in steps:
+        step(mesh, *json.loads(each))
+        dist.barrier()
+    dist.destroy_process_group()
+
+
+main(*sys.argv[1:])

@@ -1,0 +1,64 @@
+"""Real torch.distributed.checkpoint through examples/python/ferry_dcp.py, beside real s3torchconnector."""
+
+import json
+import os
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from support import LIBRARY, ROOT, pytorch
+from support.processes import run
+
+pytestmark = pytest.mark.engines
+
+STRATEGIES = [
+    {},
+    {"strategy": "binary", "epoch": 3},
+    {"strategy": "hex"},
+    {"strategy": "round_robin", "prefix": ["a b", "c+d"], "epoch": 0},
+]
+PACKAGES = ["s3torchconnector==1.5.0", "s3torchconnectorclient==1.5.0", "tenacity==9.2.1"]
+
+
+@pytest.fixture
+def job(minio, tmp_path):
+    """Runs steps of dcp_peer.py in a group of processes."""
+    packages = pytorch.packages("s3torchconnector", "--no-deps", "--only-binary=s3torchconnectorclient", *PACKAGES)
+    env = minio.client_env | {
+        "PYTHONPATH": os.pathsep.join([str(ROOT / "examples" / "python"), str(packages)]),
+        "FERRY_LIBRARY": LIBRARY,
+        "GLOO_SOCKET_IFNAME": "lo",
+        "OMP_NUM_THREADS": 1,
+    }
+
+    def start(world_size, steps):
+        arguments = [world_size, tmp_path / uuid.uuid4().hex, *map(json.dumps, steps)]
+        program = [pytorch.python(), Path(__file__).with_name("dcp_peer.py")]
+        with ThreadPoolExecutor(world_size) as pool:
+            list(pool.map(lambda rank: run(*program, rank, *arguments, env=env, timeout=400), range(world_size)))
+
+    return start
+
+
+def test_each_reads_what_the_other_wrote_under_the_same_names(job, bucket, direct):
+    def steps(action, pairs):
+        return [
+            [action, library, f"s3://{bucket}/{folder}/{seed}", seed, strategy]
+            for library, folder in pairs
+            for seed, strategy in enumerate(STRATEGIES)
+        ]
+
+    job(2, steps("save", [("ferry", "ours"), ("s3torchconnector", "theirs")]))
+    assert direct.names("ours") == direct.names("theirs")
+    assert "1/1000000000/epoch_3/__1_1.distcp" in direct.names("ours")
+    job(3, steps("load", [("ferry", "theirs"), ("s3torchconnector", "ours"), ("ferry", "ours")]))
+
+
+def test_an_overwrite_is_atomic_and_removes_the_old_shards(job, bucket, direct):
+    url = f"s3://{bucket}/run"
+    steps = [("save", "ferry", 1), ("fail", "ferry", 2), ("load", "ferry", 1), ("save", "ferry", 3)]
+    steps += [("load", "ferry", 3), ("load", "s3torchconnector", 3)]
+    job(2, [[action, library, url, seed, {}] for action, library, seed in steps])
+    assert ".metadata" in direct.names("run") and "__0_0.distcp" not in direct.names("run")
