@@ -9,6 +9,7 @@ import pytest
 
 from support.abi import FerryError
 from support.checkpoint import Checkpoint, Info, Tensor, share, sliced
+from support.fs import Fs
 from support.kv import KIB, MIB, noise
 
 MANIFEST = "ferry-checkpoint.json"
@@ -304,3 +305,16 @@ def test_a_reader_that_a_prune_overtakes_moves_on_or_is_told(proxied, proxy, dir
     assert tensors.read() == {"w": b"2"}
     replace(b"3")
     assert tensors.load([Tensor("w", bytearray(1))]).wait() == "NOT_FOUND"
+
+
+def test_a_denial_is_never_taken_for_an_absence_or_a_success(runtime, proxied, proxied_store, proxy, direct):
+    proxy.rule = lambda it: it.step == "GET" and it.fail(403, "AccessDenied")
+    with pytest.raises(AssertionError, match="DENIED"):
+        Checkpoint(proxied).begin()
+    lenient = Fs(runtime, proxied_store.url, **proxied_store.options, forbidden_is_missing=True)
+    assert Checkpoint(lenient).begin().startswith("gen-00000001-")
+
+    committed(Checkpoint(direct))
+    committed(Checkpoint(direct))
+    proxy.rule = lambda it: it.step == "DELETE" and it.fail(403, "AccessDenied")
+    assert Checkpoint(proxied).prune(keep=1).wait() == "DENIED"

@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 
 import pytest
 
@@ -10,6 +11,7 @@ from support.checkpoint import Writer
 from support.fs import Fs
 from support.kv import KIB, MIB, noise
 from support.processes import eventually
+from support.proxy import Proxy, Reply
 
 
 def memory_in_use(runtime):
@@ -127,3 +129,20 @@ def test_an_idle_stream_gives_back_a_budget_that_runs_low(mem_store):
         writer.write(b"more").ok()
         writer.finish().ok()
         assert fs.get("a") == noise(3 * MIB) + b"more"
+
+
+def test_parts_double_after_900(runtime):
+    """The server is a mock that drops the bytes, so that no test needs that much disk."""
+
+    def rule(it):
+        document = {"create": "InitiateMultipartUploadResult", "complete": "CompleteMultipartUploadResult"}.get(it.step)
+        it.send(Reply(headers={"etag": "e"}, body=f"<{document}><UploadId>u</UploadId></{document}>".encode()))
+
+    with Proxy(rule=rule) as mock, Fs(runtime, "s3://anonymous@b", endpoint=mock.endpoint, part_size="5MiB") as fs:
+        writer = Writer(fs, "a")
+        writer.write([bytes(5 * MIB)] * 903).ok()
+        assert writer.finish().ok().sizes == [903 * 5 * MIB]
+    sizes = {
+        int(re.search(r"partNumber=(\d+)", it.path)[1]): int(it.headers["Content-Length"]) for it in mock.seen[1:-1]
+    }
+    assert [sizes[number] for number in sorted(sizes)] == [5 * MIB] * 900 + [10 * MIB, 5 * MIB]
