@@ -3,12 +3,8 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use async_trait::async_trait;
-use bytes::Bytes;
-use parking_lot::Mutex;
-
 use super::corrupt;
-use crate::memory::{Sink, Writer};
+use crate::fs::Owned;
 use crate::runtime::units::format_size;
 use crate::runtime::{Error, Result};
 use crate::store::{List, Meta, clip};
@@ -35,11 +31,11 @@ async fn fetch(object: &Object, read: Read, limit: u64) -> Result<(Vec<u8>, Meta
         if end - start > limit {
             return Err(too_large("it has", end - start, limit));
         }
-        owned = Owned(Arc::new(vec![0; (end - start) as usize].into()));
+        owned = Owned::zeroed(end - start);
         Ok(Arc::new(owned.clone()) as _)
     };
     let meta = object.read(read, accept).await?.meta;
-    Ok((std::mem::take(&mut owned.0.lock()), meta))
+    Ok((owned.take(), meta))
 }
 
 pub fn too_large(what: &str, size: u64, limit: u64) -> Error {
@@ -62,24 +58,5 @@ pub async fn list<T>(
         if list.token.is_none() {
             return Ok(kept);
         }
-    }
-}
-
-#[derive(Clone, Default)]
-struct Owned(Arc<Mutex<Vec<u8>>>);
-
-impl Sink for Owned {
-    fn writer(&self, range: Range<u64>) -> Box<dyn Writer> {
-        Box::new((self.clone(), range.start as usize))
-    }
-}
-
-#[async_trait]
-impl Writer for (Owned, usize) {
-    async fn write(&mut self, frame: Bytes) -> Result<()> {
-        let (owned, offset) = self;
-        owned.0.lock()[*offset..][..frame.len()].copy_from_slice(&frame);
-        *offset += frame.len();
-        Ok(())
     }
 }

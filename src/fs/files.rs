@@ -138,7 +138,7 @@ pub(super) fn check_text(data: &[u8]) -> Result<&str> {
 
 /// Memory of our own, as a sink.
 #[derive(Clone, Default)]
-pub(super) struct Owned(Arc<Mutex<Vec<u8>>>);
+pub struct Owned(Arc<Mutex<Vec<u8>>>);
 
 impl Owned {
     pub fn zeroed(len: u64) -> Self {

@@ -8,7 +8,7 @@ mod tree;
 
 use std::sync::Arc;
 
-pub use self::files::Extent;
+pub use self::files::{Extent, Owned};
 use crate::runtime::metrics::Counter;
 use crate::runtime::units::{MIB, TIB};
 use crate::runtime::{Options, Result, Runtime, Scope, Status};
@@ -44,7 +44,7 @@ impl Fs {
     }
 
     /// People edit local files in place, which would leave a stored checksum behind to condemn the new bytes.
-    fn plain_write(&self) -> Write {
+    pub fn plain_write(&self) -> Write {
         Write { checksum: self.location.scheme != Scheme::File, durable: true, ..Write::default() }
     }
 }

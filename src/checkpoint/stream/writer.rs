@@ -15,8 +15,7 @@ use crate::fs::Fs;
 use crate::memory::{Borrow, Spans};
 use crate::runtime::codes::*;
 use crate::runtime::{Error, Launch, Operation, Options, Output, Result, Scope, Status, Submit};
-use crate::store::Scheme;
-use crate::transfer::{Engine, Write};
+use crate::transfer::Engine;
 
 const WRITE: Operation = Operation { name: "write", flags: FERRY_FLAG_CUDA_STREAM, priority: FERRY_PRIORITY_PUT };
 const FINISH: Operation = Operation { name: "finish", flags: 0, priority: FERRY_PRIORITY_PUT };
@@ -37,8 +36,7 @@ impl Writer {
     pub fn open(fs: &Fs, path: &str, mut options: Options) -> Result<Self> {
         fs.engine.object(path, WRITE.priority)?;
         let scope = sub_scope(fs, "writer", path)?;
-        let write = Write { checksum: fs.location.scheme != Scheme::File, durable: true, ..Write::default() };
-        let upload = Growing::new(&scope, write, fs.engine.part_size(), &mut options)?;
+        let upload = Growing::new(&scope, fs.plain_write(), fs.engine.part_size(), &mut options)?;
         options.finish()?;
         let ((line, waiting), failure) = (mpsc::unbounded_channel(), Arc::<OnceLock<_>>::default());
         scope.spawn(lend(upload, waiting, failure.clone()))?;
