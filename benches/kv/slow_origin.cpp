@@ -58,6 +58,8 @@ class Connection {
     std::string head = input_.substr(0, end + 2), method, target;
     input_.erase(0, end + 4);
     std::istringstream(head) >> method >> target;
+    // The AWS SDK for C++ sends the whole URL.
+    if (target.rfind("http://", 0) == 0) target.erase(0, target.find('/', 7));
     if (target == "/requests") return reply("200 OK", std::to_string(origin_.requests));
 
     ++origin_.requests;
