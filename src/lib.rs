@@ -2,8 +2,6 @@
 //!
 //! Imports point down this list only, and the services do not import one another, except that `checkpoint` builds on `fs`.
 
-#![allow(dead_code, unused_imports)]
-
 mod ffi;
 
 mod checkpoint;

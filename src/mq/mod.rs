@@ -10,7 +10,7 @@ use std::time::Duration;
 
 pub use self::client::Client;
 use self::protocol::Dialect;
-pub use self::server::{Call, Handler, Server};
+pub use self::server::{Call, Server};
 use crate::runtime::units::{GIB, KIB, MIB, TIB, format_duration, format_size};
 use crate::runtime::{Error, Options, Result};
 

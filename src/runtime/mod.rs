@@ -1,5 +1,6 @@
 //! Threads, requests, options, errors, logs and metrics: what every service is built on.
 
+#[expect(dead_code, reason = "some are for callers alone")]
 pub mod codes;
 mod dispatch;
 mod env;
@@ -36,7 +37,7 @@ pub use self::job::{Job, in_parallel};
 pub use self::options::{Options, nearest};
 pub use self::output::{Entry, EntryKind, Output, ferry_entry};
 pub use self::queue::Queue;
-pub use self::request::{Outcome, Progress, Request};
+pub use self::request::{Outcome, Request};
 pub use self::scope::{Guard, Scope};
 pub use self::submit::{Delivery, Launch, Operation, Submit, panic_error};
 use self::units::{KIB, MIB, TIB};

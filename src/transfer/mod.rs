@@ -13,7 +13,7 @@ use std::sync::Arc;
 
 pub use self::checksum::Crc;
 use self::hedge::Hedger;
-pub use self::read::{Fetched, Read};
+pub use self::read::Read;
 use self::retry::Policy;
 use self::throttle::Connections;
 pub use self::upload::Upload;

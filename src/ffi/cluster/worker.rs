@@ -12,6 +12,8 @@ pub const FERRY_ROLE_CONTEXT: u32 = 0;
 /// A worker that does decoding.
 pub const FERRY_ROLE_GENERATION: u32 = 1;
 
+const _: () = assert!(Role::Context as u32 == FERRY_ROLE_CONTEXT && Role::Generation as u32 == FERRY_ROLE_GENERATION);
+
 /// A worker's place in a TensorRT-LLM cluster.
 pub struct ferry_cluster_worker;
 handle!(ferry_cluster_worker => Worker, close);

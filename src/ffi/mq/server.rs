@@ -75,7 +75,7 @@ pub unsafe extern "C" fn ferry_mq_server_add_pool(
     threads: u32,
 ) -> ferry_status {
     guard::call(|| {
-        if kind > FERRY_MQ_POOL_AFFINITY {
+        if !matches!(kind, FERRY_MQ_POOL_NORMAL | FERRY_MQ_POOL_AFFINITY) {
             return Err(Error::invalid(format!("kind is {kind}, but must be a FERRY_MQ_POOL_ value")));
         }
         // SAFETY: the header's rules.
