@@ -132,6 +132,9 @@ impl Transport {
         if is_ranged && !has_bytes(&head.headers) {
             return Err(Status::SizeMismatch.error("the server did not answer with a range"));
         }
+        if is_ranged && !ends_inside(text(&head.headers, "content-range")) {
+            return Err(Error::transient("the server's reply has a malformed Content-Range"));
+        }
         if call.is_streamed {
             return Ok(Response::from_parts(head, HttpResponseBody::new(Body(Mutex::new(body)))));
         }
@@ -174,6 +177,12 @@ impl Transport {
 /// Azurite answers a range that starts at the end with one that is empty.
 fn has_bytes(headers: &HeaderMap) -> bool {
     headers.contains_key(CONTENT_RANGE) && text(headers, "content-length") != "0"
+}
+
+/// object_store adds one to the last position without a check for overflow.
+fn ends_inside(content_range: &str) -> bool {
+    let numbers = content_range.split_once('-').and_then(|(_, rest)| rest.split_once('/'));
+    numbers.is_some_and(|(last, size)| matches!((last.parse::<u64>(), size.parse()), (Ok(a), Ok(b)) if a < b))
 }
 
 /// Empty if the header is missing.
