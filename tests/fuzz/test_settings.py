@@ -8,7 +8,7 @@ from fractions import Fraction
 import pytest
 
 from support import mq
-from support.abi import NULL, FerryError, Handle, c_text, ffi, lib
+from support.abi import NULL, FerryError, Handle, c_text, ffi, lib, string_from
 from support.cluster import Cluster
 from support.fs import Fs
 from support.fuzz import check_all, mutants
@@ -87,6 +87,29 @@ def test_any_store_url_opens_or_is_refused(runtime):
     seeds = ["s3://bucket/a/b", "s3://anonymous@b.c-d/", "s3://cache--apne1-az4--x-s3/kv"]
     seeds += ["s3://b.s3.us-west-2.amazonaws.com:443/p"]
     check_all(mutants(2000, *seeds), lambda url: verdict(opens(lambda: Kv(runtime, url, **KEYS))), {"INVALID"})
+
+
+def test_the_parts_of_a_store_url_are_in_it():
+    def attempt(url):
+        names = ["SCHEME", "BUCKET", "ACCOUNT", "PATH"]
+        parts = [string_from(lib.ferry_url_parse, c_text(url), getattr(lib, f"FERRY_URL_{name}")) for name in names]
+        scheme, bucket, account, path = (part.decode() for part in parts)
+        authority, _, rest = url.partition("://")[2].partition("/")
+        assert url.lower().startswith(scheme[:2]) and path == rest.rstrip("/")
+        assert bucket in authority and account.lower() in authority.lower()
+
+    seeds = ["gs://anonymous@b/p/", "azure://c@acct.blob.core.windows.net/p", "abfss://c@acct.dfs.core.windows.net"]
+    check_all(mutants(2000, *seeds, "file:///dir", "mem://m/p"), attempt, {"INVALID"})
+
+
+def test_any_azure_connection_string_opens_or_is_refused(runtime, monkeypatch):
+    def attempt(text):
+        monkeypatch.setenv("AZURE_STORAGE_CONNECTION_STRING", text)
+        return verdict(opens(lambda: Fs(runtime, "azure://c@acct.blob.core.windows.net")))
+
+    seeds = [f"AccountName=acct;AccountKey={SECRET}AAA;BlobEndpoint=http://127.0.0.1:10000/acct"]
+    seeds += [f"BlobEndpoint=http://127.0.0.1/acct;SharedAccessSignature=sv=1&sig={SECRET}"]
+    check_all(mutants(500, *seeds), attempt, {"INVALID"})
 
 
 def test_any_cluster_url_opens_or_is_refused(runtime):

@@ -12,7 +12,9 @@ from support.kv import MIB, Kv
 REFUSALS = {"NOT_FOUND", "INVALID", "SIZE_MISMATCH", "DENIED", "UNAVAILABLE", "CORRUPT", "UNSUPPORTED", "CONFLICT"}
 ONCE = {"max_attempts": 1, "hedge": "false", "region": "us-east-1"}
 DATA = b"123456789"
-META = {"etag": '"v1"', "last_modified": "Wed, 21 Oct 2015 07:28:00 GMT", "x_amz_meta_ferry_crc": "1:crc32c:e3069283"}
+CRC = "1:crc32c:e3069283"
+META = {"etag": '"v1"', "last-modified": "Wed, 21 Oct 2015 07:28:00 GMT", "x-amz-meta-ferry-crc": CRC}
+RANGED = META | {"content-range": "bytes 0-8/9"}
 ERROR = b"<Error><Code>NoSuchKey</Code><Message>It is &lt;gone&gt;.</Message><RequestId>R1</RequestId></Error>"
 LISTING = (
     b'<?xml version="1.0"?><ListBucketResult><EncodingType>url</EncodingType><IsTruncated>true</IsTruncated>'
@@ -35,18 +37,19 @@ def fs(runtime, server):
     return Fs(runtime, "s3://anonymous@b", endpoint=f"http://{server.host}", **ONCE)
 
 
-def test_a_get_brings_the_stored_bytes_or_fails(kv, server):
-    def attempt(reply):
-        server.reply, memory = reply, bytearray(3 * len(DATA))
-        status = kv.get({"k": memoryview(memory)[len(DATA) : -len(DATA)]}).wait()
-        assert memory[: len(DATA)] == memory[-len(DATA) :] == bytes(len(DATA))
-        assert status != "OK" or memory[len(DATA) : -len(DATA)] == DATA
-        return status
+def get(kv, server, reply):
+    server.reply, memory = reply, bytearray(3 * len(DATA))
+    status = kv.get({"k": memoryview(memory)[len(DATA) : -len(DATA)]}).wait()
+    assert memory[: len(DATA)] == memory[-len(DATA) :] == bytes(len(DATA))
+    assert status != "OK" or memory[len(DATA) : -len(DATA)] == DATA
+    return status
 
-    ranged = http_reply(DATA, 206, content_range="bytes 0-8/9", **META)
+
+def test_a_get_brings_the_stored_bytes_or_fails(kv, server):
+    ranged = http_reply(DATA, 206, **RANGED)
     chunked = ranged.replace(b"content-length: 9", b"transfer-encoding: chunked").removesuffix(DATA)
     chunked += b"4\r\n1234\r\n5\r\n56789\r\n0\r\n\r\n"
-    check_all(mutants(1500, ranged, chunked, http_reply(DATA, **META)), attempt, REFUSALS)
+    check_all(mutants(1500, ranged, chunked, http_reply(DATA, **META)), lambda reply: get(kv, server, reply), REFUSALS)
 
 
 def test_a_head(fs, server):
@@ -106,3 +109,31 @@ def test_a_proxy_s_answer_to_connect(runtime, server):
         seen.add(kv.ping().wait())
     # No TLS server is behind it.
     assert seen == {"UNAVAILABLE", "DENIED"}
+
+
+BLOBS = (
+    b"<EnumerationResults><Blobs><Blob><Name>in/a</Name><Properties><Last-Modified>Wed, 21 Oct 2015 07:28:00 GMT"
+    b"</Last-Modified><Etag>0x1</Etag><Content-Length>12</Content-Length><Content-Type>t</Content-Type></Properties>"
+    b"</Blob><BlobPrefix><Name>in/sub/</Name></BlobPrefix></Blobs><NextMarker>t2</NextMarker></EnumerationResults>"
+)
+CLOUDS = {
+    "gs://anonymous@b": ({"x-goog-generation": 7, "x-goog-meta-ferry-crc": CRC}, LISTING),
+    "azure://c@acct.blob.core.windows.net": ({"x-ms-meta-ferry_crc": CRC}, BLOBS),
+}
+
+
+@pytest.mark.parametrize("url", CLOUDS)
+def test_replies_of_the_other_clouds(runtime, server, url):
+    headers, listing = CLOUDS[url]
+    options = {"endpoint": f"http://{server.host}", "token": "t", "max_attempts": 1, "hedge": "false"}
+    kv = Kv(runtime, url, require_checksum="true", breaker_failures=0, **options)
+
+    def page(document):
+        server.reply = http_reply(document)
+        listed = kv.list("in/")
+        assert all(entry.name.startswith(b"in/") for entry in listed.entries)
+        return listed.wait()
+
+    ranged = http_reply(DATA, 206, **RANGED, **headers)
+    check_all(mutants(700, ranged, http_reply(ERROR, 404)), lambda reply: get(kv, server, reply), REFUSALS)
+    check_all(mutants(500, listing), page, REFUSALS)

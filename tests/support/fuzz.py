@@ -68,7 +68,7 @@ def check_all(cases, attempt, refusals):
 
 def http_reply(body=b"", status=200, **headers):
     lines = [f"HTTP/1.1 {status} Fuzz", "connection: close", f"content-length: {len(body)}"]
-    lines += [f"{name.replace('_', '-')}: {value}" for name, value in headers.items()]
+    lines += [f"{name}: {value}" for name, value in headers.items()]
     return "\r\n".join([*lines, "", ""]).encode() + body
 
 
