@@ -63,6 +63,8 @@ struct Call {
   ferry::Request request = {};
   enum Delivery { wait, callback, queue } delivery = wait;
   bool is_cancelled = false, is_hurried = false;
+  // Its object may be replaced while it is being read.
+  bool is_contended = false;
   std::unique_ptr<Watched> watched = {};
 };
 
@@ -183,6 +185,7 @@ class Caller {
       case FERRY_TIMEOUT: return call.is_hurried || place.has_outages;
       case FERRY_UNAVAILABLE: return place.has_outages;
       case FERRY_CORRUPT: return place.corrupts;
+      case FERRY_CONFLICT: return call.is_contended;
       default: return false;
     }
   }

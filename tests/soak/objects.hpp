@@ -116,9 +116,11 @@ inline void contend_for_a_key(Caller &caller, const Kv &kv, const Kv &) {
   source.add(key, caller.buffer(version(caller.random.below(versions))));
   room.add(key, caller.buffer(version(0).size()));
   Call put = caller.start(kv, "put", ferry_kv_put, kv.c(), source.items.data(), 1);
-  auto got = caller.run_allowing(FERRY_NOT_FOUND, kv, "get", ferry_kv_get, kv.c(), room.items.data(), 1);
+  Call get = caller.start(kv, "get", ferry_kv_get, kv.c(), room.items.data(), 1);
+  get.is_contended = true;
+  const bool is_answered = caller.finish(get, FERRY_NOT_FOUND);
   caller.finish(put);
-  if (!got || got.status() != FERRY_OK) return;
+  if (!is_answered || get.request.status() != FERRY_OK) return;
   const std::string content = room.buffers[0]->content();
   uint64_t number = 0;
   while (number + 1 < versions && version(number) != content) ++number;

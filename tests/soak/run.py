@@ -47,7 +47,9 @@ def soak(requests, seed):
         }
         command = [BUILD / "tests" / "soak" / "soak", *(f"{name}={value}" for name, value in settings.items())]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "errors": "replace"}
-        env = os.environ | standin_env() | {"TMPDIR": str(folder)}
+        # Left to adapt, glibc keeps tens of freed megabytes resident in each arena, and more as the run goes on.
+        allocator = {"MALLOC_MMAP_THRESHOLD_": str(2 << 20), "MALLOC_TRIM_THRESHOLD_": str(1 << 20)}
+        env = os.environ | standin_env() | allocator | {"TMPDIR": str(folder)}
         program = stack.enter_context(subprocess.Popen(command, env=env, **pipes))
         stack.callback(program.kill)
         for line in program.stdout:
