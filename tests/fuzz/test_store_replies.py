@@ -135,5 +135,7 @@ def test_replies_of_the_other_clouds(runtime, server, url):
         return listed.wait()
 
     ranged = http_reply(DATA, 206, **RANGED, **headers)
+    overflowing = ranged.replace(b"0-8/9", b"0-%d/9" % (2**64 - 1))
+    assert get(kv, server, overflowing) == "UNAVAILABLE"
     check_all(mutants(700, ranged, http_reply(ERROR, 404)), lambda reply: get(kv, server, reply), REFUSALS)
     check_all(mutants(500, listing), page, REFUSALS)
