@@ -59,6 +59,16 @@ def test_lmcache_finds_and_reads_what_ferry_wrote(runtime, hosted, tmp_path, siz
     assert not (tmp_path / "2").exists()
 
 
+def test_require_checksum_refuses_only_chunks_that_have_none(runtime, minio, bucket):
+    kv = Kv(runtime, f"s3://{bucket}", **minio.options, require_checksum=True)
+    minio.s3.put_object(Bucket=bucket, Key="theirs", Body=b"chunk")
+    kv.put({"ours": b"chunk"}).ok()
+    get = kv.get({"ours": bytearray(5), "theirs": bytearray(5)})
+    assert get.statuses == ["OK", "CORRUPT"] and "require_checksum" in get.errors[1]
+    with pytest.raises(FerryError, match="INVALID.*needs verify=true"):
+        Kv(runtime, "mem://any", require_checksum=True, verify=False)
+
+
 def test_the_host_form_works_over_tls(runtime, minio_tls):
     bucket = minio_tls.new_bucket()
     trust = {"resolve": "127.0.0.1", "ca_bundle": minio_tls.ca_bundle}
