@@ -2,10 +2,11 @@
 #include <strings.h>
 
 #include <charconv>
-#include <csignal>
 #include <iostream>
 
 #include <ferry.hpp>
+
+#include "stop_signals.hpp"
 
 namespace {
 
@@ -37,19 +38,13 @@ int main(int argc, char **argv) try {
   char **const last = argv + argc, **const dashes = std::find(argv + 5, last, std::string_view("--"));
   const std::vector<std::string> store_options(argv + 5, dashes), worker_options(dashes + (dashes != last), last);
 
-  sigset_t stop;
-  sigemptyset(&stop);
-  sigaddset(&stop, SIGINT);
-  sigaddset(&stop, SIGTERM);
-  sigprocmask(SIG_BLOCK, &stop, nullptr);
-
+  const StopSignals stop;
   ferry::Runtime runtime;
   ferry::Cluster cluster(runtime, argv[1], store_options);
   ferry::ClusterWorker worker(cluster, argv[2], *parse_role(argv[3]), host, port, worker_options);
 
   const std::string id = worker.id();
-  const timespec tick{0, 100'000'000};
-  for (ferry::Status shown = FERRY_PENDING; sigtimedwait(&stop, nullptr, &tick) < 0;) {
+  for (ferry::Status shown = FERRY_PENDING; !stop.arrives_within_ms(100);) {
     const ferry::Status status = worker.status();
     if (std::exchange(shown, status) == status || status == FERRY_PENDING) continue;
     if (status == FERRY_OK) {

@@ -1196,7 +1196,7 @@ void ferry_cluster_release(ferry_cluster *cluster);
 
 // Answers a request to the routes of a store that ferry_cluster_serve made. The request is copied. Even a malformed
 // one completes with OK: send ferry_cluster_http_status and ferry_request_data as application/json. Ferry's clients
-// watch with a long poll, which takes up to 5 seconds to complete.
+// watch with a long poll, which takes up to 5 seconds to complete. No poll waits for more than half of the timeout.
 ferry_status ferry_cluster_answer(ferry_cluster *cluster,
                                   const ferry_cluster_http_request *http,
                                   const ferry_submit *submit,
@@ -1247,7 +1247,8 @@ ferry_status ferry_cluster_worker_status(const ferry_cluster_worker *worker);
 // Nonzero stops the heartbeat, so that the record goes when its TTL ends. Zero beats at once, registering if need be.
 ferry_status ferry_cluster_worker_pause(ferry_cluster_worker *worker, int32_t paused);
 
-// Removes the record. If the store does not answer within the option `close_timeout`, it is left to expire.
+// Removes the record, unless another worker has changed it. If the store does not answer within the option
+// `close_timeout`, it is left to expire.
 ferry_status ferry_cluster_worker_close(ferry_cluster_worker *worker);
 
 // Closes it, and frees the handle.

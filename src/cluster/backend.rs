@@ -45,6 +45,14 @@ pub trait Backend: Send + Sync {
     /// False if the key is missing.
     async fn delete(&self, key: &str) -> Result<bool>;
 
+    /// Leaves a key that has another value. Unless a backend can do better, this is two steps.
+    async fn delete_if(&self, key: &str, value: &str) -> Result<()> {
+        if self.get(key).await?.is_some_and(|held| *held == *value.as_bytes()) {
+            self.delete(key).await?;
+        }
+        Ok(())
+    }
+
     /// False if the key is missing. `ttl` is above zero.
     async fn expire(&self, key: &str, ttl: Duration) -> Result<bool>;
 

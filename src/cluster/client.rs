@@ -140,7 +140,14 @@ impl Client {
             let (cursor, wait_ms) =
                 (position.map(Position::to_cursor).unwrap_or_default(), hold.as_millis().to_string());
             let call = Call::get(WATCH_PATH, &[("key_prefix", prefix), ("cursor", &cursor), ("wait_ms", &wait_ms)]);
-            let update: Update<String> = self.call(Call { hold: Some(hold), ..call }).await?;
+            let update: Update<String> = match self.call(Call { hold: Some(hold), ..call }).await {
+                // More history than fits in one reply; the keys themselves may. A 429 is `Throttled`.
+                Err(error) if error.status == Status::Busy && error.retry == Retry::Never && position.is_some() => {
+                    (*position, hold) = (None, Duration::ZERO);
+                    continue;
+                }
+                result => result?,
+            };
             let next = Position::from_cursor(&update.cursor).filter(|_| update.snapshot || position.is_some());
             *position = Some(next.ok_or_else(|| Status::Corrupt.error("the long poll's reply has a bad cursor"))?);
             let events = update.events.into_iter().map(|(key, value)| (blob(key), value.map(blob)));

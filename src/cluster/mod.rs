@@ -150,7 +150,7 @@ impl Cluster {
         let server = self.server.clone().ok_or_else(|| {
             Status::Unsupported.error("only a store that was made by ferry_cluster_serve can answer requests")
         })?;
-        let request = server.adopt(request);
+        let request = server.adopt(request, submit.timeout.unwrap_or(self.scope.default_timeout()));
         self.scope.submit_one(ANSWER, submit, |job| async move {
             let (status, body) = server.answer_adopted(request).await?;
             job.set_output(Output::default().with_data(&*body).with_object(Arc::new(status)));

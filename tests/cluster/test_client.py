@@ -1,6 +1,8 @@
 """The HTTP client, with servers that misbehave or go away."""
 
+import base64
 import json
+from pathlib import Path
 
 import pytest
 
@@ -79,6 +81,35 @@ def test_a_reply_is_limited(runtime):
     server.set("k", "v" * 2000).ok()
     request = Cluster(runtime, server.url, max_reply="1KiB").get_prefix("")
     assert request.wait() == "BUSY" and "max_reply" in request.errors[0]
+
+
+def test_a_watch_starts_again_after_a_reply_that_is_too_large(runtime):
+    port = free_port()
+    with Cluster.serve(runtime, f"http://127.0.0.1:{port}") as server, Relay(port) as relay:
+        watch = Watch(Cluster(runtime, f"http://127.0.0.1:{relay.port}", max_reply="1KiB"), "", report_after=0)
+        assert watch.batch() == []
+        relay.cut()
+        assert watch.next().wait() == "UNAVAILABLE"
+        server.set("k", "v" * 2000).ok()
+        server.set("k", "small").ok()
+        relay.restore()
+        assert watch.next(timeout_ms=30_000).ok().entries[0].data == b"small"
+
+        server.set("k", "v" * 2000).ok()
+        assert watch.next().wait() == "BUSY"
+        server.delete("k").ok()
+        assert watch.take(1) == [("DELETE", "k", "small")]
+
+
+@pytest.mark.parametrize("option", ["ca_bundle", "cert_file"])
+def test_a_key_that_is_passed_in_place_of_a_path_stays_out_of_the_error(runtime, authority, option):
+    certificate, key = authority.issue("cluster")
+    pem = Path(key).read_text()
+    options = {"cert_file": certificate, "key_file": key}
+    for value in pem, pem.replace("\n", "\\n"), base64.b64encode(pem.encode()).decode():
+        with pytest.raises(FerryError, match=f"INVALID.*{option}.*not a path") as refusal:
+            Cluster(runtime, f"etcd://127.0.0.1:{free_port()}", **options | {option: value})
+        assert value[80:90] not in str(refusal.value)
 
 
 def test_many_requests_share_few_connections(runtime):

@@ -207,6 +207,35 @@ def test_a_create_whose_reply_was_lost_does_not_conflict_with_itself(runtime, et
         assert store.value(name) == "created"
 
 
+@pytest.mark.parametrize("raced", [False, True])
+@pytest.mark.parametrize("value", ["ours", None], ids=["set", "delete"])
+def test_a_write_whose_reply_was_lost_does_not_undo_a_later_one(runtime, etcd, name, value, raced):
+    direct, rivals = Cluster(runtime, etcd.url), ["rival"] * raced
+    direct.set(name, "old").ok()
+
+    def lose_the_reply(data, server):
+        # Only a transaction names its key more than once.
+        if data.count(name.encode()) < 2:
+            return
+        if rivals:
+            direct.set(name, rivals.pop()).ok()
+            return
+        relay.inspect = None
+        relay.mute()
+        server.sendall(data)
+        eventually(lambda: direct.value(name) == value)
+        direct.set(name, "later").ok()
+        relay.cut()
+        relay.restore()
+
+    with Relay(etcd.ports[0]) as relay:
+        relay.inspect = lose_the_reply
+        store = Cluster(runtime, f"etcd://127.0.0.1:{relay.port}", attempt_timeout="90s", timeout="90s")
+        request = store.set(name, value) if value else store.delete(name)
+        assert (request.wait(), direct.value(name)) == ("UNAVAILABLE", "later")
+        assert "may or may not" in request.errors[0]
+
+
 def test_a_watch_resumes_in_the_middle_of_a_long_catch_up(runtime, etcd, name):
     direct = Cluster(runtime, etcd.url, timeout="90s")
     with Relay(etcd.ports[0]) as relay, Cluster(runtime, f"etcd://127.0.0.1:{relay.port}") as store:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from support.cluster import Cluster
 from support.processes import Server, cpp_cases, eventually, example, free_port, run, run_cpp_case
 
 
@@ -19,8 +20,8 @@ def start(name, *arguments):
     return Server([example(name), *arguments], lambda: True)
 
 
-def interrupt(program):
-    program.process.send_signal(signal.SIGTERM)
+def interrupt(program, number=signal.SIGTERM):
+    program.process.send_signal(number)
     assert program.process.wait(60) == 0
 
 
@@ -60,6 +61,17 @@ def test_the_server_example_names_its_port_and_stops_cleanly():
     with start("cluster_server", "http://127.0.0.1:0") as server:
         eventually(lambda: re.fullmatch(r"serving http://127\.0\.0\.1:[1-9]\d+\n", server.output()))
         interrupt(server)
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_the_router_example_goes_on_after_busy_and_stops_cleanly(runtime, number):
+    server = Cluster.serve(runtime)
+    server.set("/trtllm-disagg/c/workers/big", "v" * 2000).ok()
+    with start("cluster_router", server.url, "c", "max_reply=1KiB") as router:
+        eventually(lambda: "max_reply" in router.output())
+        server.delete("/trtllm-disagg/c/workers/big").ok()
+        eventually(lambda: "not ready" in router.output())
+        interrupt(router, number)
 
 
 def test_the_examples_explain_bad_arguments():

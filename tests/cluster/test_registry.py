@@ -172,6 +172,62 @@ def test_a_restart_on_the_same_address_does_not_lose_the_live_worker(local):
     assert router.ready == (False, True)
 
 
+def write_records(store, *worker_ids):
+    for worker_id in worker_ids:
+        store.set(f"/trtllm-disagg/c/workers/{worker_id}", record(worker_id)).ok()
+
+
+def remove_record(store, worker_id):
+    store.delete(f"/trtllm-disagg/c/workers/{worker_id}").ok()
+
+
+def moves(router):
+    return [(event.joined, event.worker_id) for event in router.batch()]
+
+
+def started_at(ms, role="CONTEXT"):
+    return f"{role}-10.0.0.5:8001-{ms}-42-007"
+
+
+@pytest.mark.parametrize("dead, live", [("old", "new"), (started_at(1), started_at(2))])
+def test_a_superseded_record_does_not_come_back(local, dead, live):
+    write_records(local, dead)
+    router = Router(local, "c")
+    assert moves(router) == [(True, dead)]
+    write_records(local, live)
+    assert moves(router) == [(False, dead), (True, live)]
+    remove_record(local, live)
+    assert (moves(router), router.ready[0]) == ([(False, live)], False)
+
+
+@pytest.mark.parametrize("dead", [started_at(1), started_at(9), started_at(1, "GENERATION")])
+def test_a_late_router_picks_the_worker_that_started_last(local, dead):
+    live = started_at(10)
+    write_records(local, dead, live)
+    router = Router(local, "c")
+    assert moves(router) == [(True, live)]
+    remove_record(local, live)
+    assert moves(router) == [(False, live)]
+
+
+@pytest.mark.parametrize("dead, live, late", [("z", "a", True), (started_at(2), started_at(1), False)])
+def test_a_live_worker_that_was_taken_for_the_older_joins_when_the_other_lapses(local, dead, live, late):
+    write_records(local, dead, *[live] * late)
+    router = Router(local, "c")
+    assert moves(router) == [(True, dead)]
+    write_records(local, live)
+    remove_record(local, dead)
+    assert moves(router) == [(False, dead), (True, live)]
+
+
+def test_close_leaves_the_record_of_a_successor(store, name):
+    old, new = (registered(Worker(store, name, port=port, worker_id="w", ttl="1h")) for port in (1, 2))
+    assert old.close() == "OK"
+    assert store.value(new.key) == record("w", 2)
+    assert new.close() == "OK"
+    assert store.value(new.key) is None
+
+
 def test_bad_records_are_passed_over(runtime, local):
     prefix, router = "/trtllm-disagg/c/workers/", Router(local, "c")
     assert router.batch() == []

@@ -4,6 +4,7 @@ import contextlib
 import http.client
 import json
 import random
+import select
 import socket
 import ssl
 import time
@@ -235,6 +236,27 @@ def test_connections_are_limited(runtime):
             assert b"max_connections" in read_to_end(second)
     eventually(lambda: runtime.metric("ferry_cluster_connections") == 0)
     assert post(server, key="k")[0] == 200
+
+
+def test_the_refusal_of_a_connection_waits_for_its_request(runtime):
+    server = Cluster.serve(runtime, max_connections=1, idle_timeout="1h")
+    with connect(server):
+        eventually(lambda: runtime.metric("ferry_cluster_connections") == 1)
+        began = time.monotonic()
+        with connect(server) as second:
+            # A client that is silent for a second gets the reply in any case.
+            assert not select.select([second], [], [], 0.2)[0] or time.monotonic() - began >= 1
+            second.sendall(b"GET /get?key=k HTTP/1.1\r\n\r\n")
+            assert read_to_end(second).startswith(b"HTTP/1.1 429")
+        client = Cluster(runtime, server.url, timeout="90s")
+        assert {client.set("k", "v" * 100_000, create_only=True).wait() for _ in range(20)} == {"BUSY"}
+
+
+def test_a_mounted_long_poll_replies_before_its_request_times_out(runtime):
+    server = Cluster.serve(runtime, None, timeout="4s")
+    first = ask(server, "GET", "/ferry/v1/watch?key_prefix=")[1]["result"]
+    target = f"/ferry/v1/watch?key_prefix=&cursor={first['cursor']}&wait_ms=60000"
+    assert ask(server, "GET", target) == (200, {"result": first | {"snapshot": False}})
 
 
 def test_a_token_guards_every_route(serve):

@@ -17,7 +17,7 @@ use async_trait::async_trait;
 
 use self::leases::{Leases, Renewal};
 use self::proto::{Compare, Delete, KeyValue, MOD_REVISION, Op, Put, Range, Txn};
-use self::rpc::Rpc;
+use self::rpc::{Rpc, unknown_outcome};
 use super::backend::{Backend, Blob, Listing, Position, Remote, Write};
 use super::feed::{Feed, weight};
 use crate::runtime::metrics::Metrics;
@@ -60,7 +60,10 @@ impl Etcd {
         let compare = revision.map(|at| Compare { target: MOD_REVISION, key: key.into(), mod_revision: Some(at) });
         let new_lease = op.put.as_ref().map(|put| put.lease);
         let txn = Txn { compare: Vec::from_iter(compare), success: vec![look(true), op], failure: vec![look(false)] };
-        let rpc::Answer { reply, repeated } = self.rpc.call(txn, ttl).await?;
+        let rpc::Answer { reply, repeated } = match revision {
+            Some(_) => self.rpc.call(txn, ttl).await?,
+            None => self.rpc.call_once(txn, ttl).await?,
+        };
         let found = reply.responses.into_iter().next().and_then(|first| first.range?.kvs.pop());
         if let Some(old) = found.as_ref().filter(|old| reply.succeeded && Some(old.lease) != new_lease) {
             self.leases.release(&self.rpc, old.lease).await;
@@ -76,6 +79,7 @@ impl Etcd {
         match (swap.done, write.create_only) {
             (true, _) => Ok(true),
             (false, false) if looks_ours => Ok(true),
+            (false, false) if swap.repeated => Err(unknown_outcome()),
             // Another writer came between. The member has just answered, and insisting could lose every race.
             (false, false) => self.swap(write.key, None, op, write.ttl).await.map(|_| true),
             (false, true) if looks_ours && self.leases.is_private(lease) => Ok(true),
@@ -162,9 +166,26 @@ impl Backend for Etcd {
         let op = Op { delete: Some(Delete { key: key.into() }), ..Op::default() };
         let mut swap = self.swap(key, Some(seen.mod_revision), op.clone(), None).await?;
         if !swap.done && swap.found.is_some() {
+            if swap.repeated {
+                return Err(unknown_outcome());
+            }
             swap = self.swap(key, None, op, None).await?;
         }
         Ok(swap.found.is_some() || swap.repeated)
+    }
+
+    async fn delete_if(&self, key: &str, value: &str) -> Result<()> {
+        let op = Op { delete: Some(Delete { key: key.into() }), ..Op::default() };
+        let mut seen = self.read(key, false, None).await?;
+        for _ in 0..ATTEMPTS {
+            let Some(ours) = seen.filter(|seen| seen.value == value.as_bytes()) else { return Ok(()) };
+            let swap = self.swap(key, Some(ours.mod_revision), op.clone(), None).await?;
+            if swap.done {
+                return Ok(());
+            }
+            seen = swap.found;
+        }
+        Err(Error::transient("other writers kept changing the key"))
     }
 
     async fn expire(&self, key: &str, ttl: Duration) -> Result<bool> {

@@ -3,7 +3,7 @@
 use std::future::Future;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicU64, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::time::{Duration, Instant};
 
 use futures_util::{StreamExt, stream};
@@ -87,6 +87,18 @@ impl Rpc {
     pub async fn call<C: Call>(&self, request: C, ttl: Option<Duration>) -> Result<Answer<C::Reply>> {
         let (answer, _) = self.with_failover(ttl, |link| self.unary_as_user(link, request.clone())).await?;
         Ok(answer)
+    }
+
+    /// For a request that must not take effect twice. It fails over only until it has been sent.
+    pub async fn call_once<C: Call>(&self, request: C, ttl: Option<Duration>) -> Result<Answer<C::Reply>> {
+        let sent = &AtomicBool::new(false);
+        let send = |link| {
+            let request = request.clone();
+            async move {
+                if sent.swap(true, Relaxed) { Err(unknown_outcome()) } else { self.unary_as_user(link, request).await }
+            }
+        };
+        Ok(self.with_failover(ttl, send).await?.0)
     }
 
     /// Opens a stream that stays open, and reads its first reply.
@@ -242,6 +254,12 @@ impl Rpc {
             _ => Error::transient(text),
         }
     }
+}
+
+/// Sending the write again could undo another writer's, and calling it done could lose it.
+pub fn unknown_outcome() -> Error {
+    let text = "a reply was lost while another writer changed the key, so this write may or may not have taken effect";
+    Status::Unavailable.error(text).with_retry(Retry::Never)
 }
 
 fn wants_login(status: &tonic::Status) -> bool {

@@ -70,6 +70,13 @@ impl Record {
         Self::new(members.worker_id, &members.host, members.port, Role::from_code(members.role)?)
     }
 
+    /// When the worker started, if its id has the usual form: `ROLE-host:port-milliseconds-pid-random`.
+    fn started_ms(&self) -> Option<u64> {
+        let mut fields = self.id.rsplitn(4, '-').skip(2);
+        let (ms, head) = (fields.next()?, fields.next()?);
+        ms.parse().ok().filter(|_| head.ends_with(&format!(":{}", self.port)))
+    }
+
     /// Byte for byte what Python's `json.dumps` writes. TensorRT-LLM refuses a record with any other member.
     fn to_json(&self) -> String {
         let (id, host) = (ascii_json(&self.id), ascii_json(&self.host));

@@ -2,7 +2,9 @@
 //!
 //! Routers key their workers by address, and a worker that restarts has two records until the old one lapses. So only
 //! the newest record of an address counts: the old one leaves when the new one joins, and its late removal is silent.
+//! A record that is known to be superseded is forgotten, so that it cannot come back when its successor leaves.
 
+use std::cmp::Ordering;
 use std::collections::{BTreeMap, HashMap};
 use std::ffi::CString;
 use std::sync::Arc;
@@ -36,11 +38,19 @@ pub struct Changes(pub Vec<Member>);
 
 type Address = (String, u16);
 
+/// A record that holds its address, or may yet.
+struct Claim {
+    record: Record,
+    /// The batch that brought it.
+    batch: u64,
+}
+
 #[derive(Default)]
 struct Roster {
     prefix_len: usize,
-    /// The records of each address, oldest first.
-    records: HashMap<Address, Vec<Record>>,
+    batches: u64,
+    /// The last claim on an address holds it.
+    claims: HashMap<Address, Vec<Claim>>,
     /// Addresses, by role.
     counts: [usize; 2],
 }
@@ -84,14 +94,15 @@ impl Router {
 
 impl Roster {
     fn apply(&mut self, changes: &[Change], complaints: &mut Vec<String>) -> Vec<Member> {
-        let mut held_before = BTreeMap::new();
+        self.batches += 1;
+        let (batch, mut held_before) = (self.batches, BTreeMap::new());
         for change in changes {
             let id = change.key.get(self.prefix_len..).unwrap_or_default();
             if let Some(Ok(old)) = change.before.as_ref().map(|value| Record::parse(id, value)) {
-                self.touch(&old, &mut held_before).retain(|record| record.id != old.id);
+                self.touch(&old, &mut held_before).retain(|claim| claim.record.id != old.id);
             }
             match change.after.as_ref().map(|value| Record::parse(id, value)) {
-                Some(Ok(new)) => self.touch(&new, &mut held_before).push(new),
+                Some(Ok(record)) => admit(self.touch(&record, &mut held_before), Claim { record, batch }),
                 Some(Err(error)) => {
                     complaints.push(format!("ignoring worker record '{}': {error}", change.key.escape_ascii()));
                 }
@@ -100,9 +111,9 @@ impl Roster {
         }
         let mut members = Vec::new();
         for (address, before) in held_before {
-            let after = self.records.get(&address).and_then(|records| records.last()).cloned();
+            let after = self.claims.get(&address).and_then(|claims| holder(claims));
             if after.is_none() {
-                self.records.remove(&address);
+                self.claims.remove(&address);
             }
             if before != after {
                 before.iter().for_each(|record| self.counts[record.role as usize] -= 1);
@@ -115,12 +126,29 @@ impl Roster {
         members
     }
 
-    /// The records of this one's address, after noting who held the address when the batch began.
-    fn touch(&mut self, record: &Record, held_before: &mut BTreeMap<Address, Option<Record>>) -> &mut Vec<Record> {
+    /// The claims on this record's address, after noting who held the address when the batch began.
+    fn touch(&mut self, record: &Record, held_before: &mut BTreeMap<Address, Option<Record>>) -> &mut Vec<Claim> {
         let address = (record.host.clone(), record.port);
-        let records = self.records.entry(address.clone()).or_default();
-        held_before.entry(address).or_insert_with(|| records.last().cloned());
-        records
+        let claims = self.claims.entry(address.clone()).or_default();
+        held_before.entry(address).or_insert_with(|| holder(claims));
+        claims
+    }
+}
+
+fn holder(claims: &[Claim]) -> Option<Record> {
+    claims.last().map(|claim| claim.record.clone())
+}
+
+/// A batch may be in key order, so within one only the ids tell which record is newer. Where there is doubt, the loser
+/// stays in line: if it is the live one, it takes over when the other lapses.
+fn admit(claims: &mut Vec<Claim>, new: Claim) {
+    let started = new.record.started_ms();
+    let order = |held: &Claim| held.record.started_ms().zip(started).map_or(Ordering::Equal, |(a, b)| a.cmp(&b));
+    claims.retain(|held| order(held).is_gt() || (order(held).is_eq() && held.batch == new.batch));
+    // One that looks older but was written in a later batch is alive, and its clock may have been set back.
+    if !claims.iter().any(|held| order(held).is_gt() && held.batch == new.batch) {
+        let place = claims.iter().position(|held| order(held).is_gt()).unwrap_or(claims.len());
+        claims.insert(place, new);
     }
 }
 

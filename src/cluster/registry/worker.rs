@@ -135,7 +135,8 @@ impl Heart {
             }
             self.record(result.map(|()| started + self.ttl));
         };
-        let outcome = timeout_at(leave_by, self.backend.delete(&self.key)).await;
+        // With a fixed id, the key may be a successor's by now.
+        let outcome = timeout_at(leave_by, self.backend.delete_if(&self.key, &self.value)).await;
         if let Err(error) = outcome.unwrap_or_else(|_| Err(Status::Timeout.error("no answer (option close_timeout)"))) {
             log::warn!("{} could not remove its key, which will lapse: {error}", self.scope.name());
         }

@@ -1,7 +1,6 @@
 //! The listening socket and its connections.
 
 use std::convert::Infallible;
-use std::io::Write;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -14,7 +13,7 @@ use hyper_util::rt::TokioIo;
 use parking_lot::Mutex;
 use rustls::ServerConfig;
 use rustls::crypto::aws_lc_rs::default_provider;
-use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio_rustls::TlsAcceptor;
@@ -27,6 +26,10 @@ use crate::runtime::{Error, Options, Result, Scope, Shared, Status};
 const BACKLOG: u32 = 4096;
 /// Room for the longest key, percent-encoded, and ordinary headers.
 const MAX_HEAD: usize = 64 << 10;
+/// How many connections past `max_connections` may be waiting for their 429. Any more are just closed.
+const MAX_REFUSALS: usize = 64;
+/// For each of a refusal's two steps.
+const REFUSAL_TIMEOUT: Duration = Duration::from_secs(1);
 const FULL: &str = r#"{"error":"too many connections (option max_connections)"}"#;
 
 pub struct Settings {
@@ -108,6 +111,7 @@ impl Listener {
 
     pub async fn accept(self, server: Arc<Server>, scope: Arc<Scope>) {
         let seats = Arc::new(Semaphore::new(self.settings.max_connections));
+        let refusals = Arc::new(Semaphore::new(MAX_REFUSALS));
         let open = scope.runtime().metrics.gauge("ferry_cluster_connections", "Connections to embedded servers.", &[]);
         loop {
             let stream = match self.socket.accept().await {
@@ -120,7 +124,10 @@ impl Listener {
                 }
             };
             let Ok(permit) = seats.clone().try_acquire_owned() else {
-                self.turn_away(stream);
+                log::debug!("{} has {} connections (option max_connections)", self.url, self.settings.max_connections);
+                if let (None, Ok(permit)) = (&self.settings.tls, refusals.clone().try_acquire_owned()) {
+                    let _ = scope.spawn(turn_away(stream, permit));
+                }
                 continue;
             };
             open.inc();
@@ -138,14 +145,23 @@ impl Listener {
             });
         }
     }
+}
 
-    fn turn_away(&self, stream: TcpStream) {
-        log::debug!("{} has {} connections (option max_connections)", self.url, self.settings.max_connections);
-        if let (None, Ok(mut stream)) = (&self.settings.tls, stream.into_std()) {
-            let head = "HTTP/1.1 429 Too Many Requests\r\ncontent-type: application/json\r\nconnection: close";
-            let _ = stream.write(format!("{head}\r\ncontent-length: {}\r\n\r\n{FULL}", FULL.len()).as_bytes());
-        }
-    }
+/// A client drops a reply that comes before its request, and closing with input unread resets the connection. So this
+/// reads the head before it replies, and whatever follows before it closes.
+async fn turn_away(mut stream: TcpStream, _permit: OwnedSemaphorePermit) {
+    let read_head = async {
+        let mut lines = BufReader::new((&mut stream).take(MAX_HEAD as u64)).split(b'\n');
+        while lines.next_segment().await.is_ok_and(|line| line.is_some_and(|line| !line.trim_ascii().is_empty())) {}
+    };
+    let _ = tokio::time::timeout(REFUSAL_TIMEOUT, read_head).await;
+    let reply = async {
+        let head = "HTTP/1.1 429 Too Many Requests\r\ncontent-type: application/json\r\nconnection: close";
+        stream.write_all(format!("{head}\r\ncontent-length: {}\r\n\r\n{FULL}", FULL.len()).as_bytes()).await?;
+        stream.shutdown().await?;
+        tokio::io::copy(&mut stream, &mut tokio::io::sink()).await
+    };
+    let _ = tokio::time::timeout(REFUSAL_TIMEOUT, reply).await;
 }
 
 /// A client has `idle_timeout` to read each reply and send the next request's head. That one rule ends idle

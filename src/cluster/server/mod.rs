@@ -17,7 +17,7 @@ use http_body_util::BodyExt;
 use tower::ServiceExt;
 
 use self::listener::Listener;
-use self::routes::Refusal;
+use self::routes::{LongestWait, Refusal};
 use self::store::Store;
 use super::backend::Backend;
 use super::{SERVICE, protocol};
@@ -88,11 +88,14 @@ impl Server {
     }
 
     /// Copies the host's request. What is wrong with it is the fault of the host's client, and so gets a reply.
-    pub(super) fn adopt(&self, given: Mounted) -> Result<Request<Body>, Refusal> {
+    pub(super) fn adopt(&self, given: Mounted, timeout: Option<Duration>) -> Result<Request<Body>, Refusal> {
         if given.body.len() as u64 > self.max_body {
             return Err(routes::too_large(self.max_body));
         }
         let mut request = Request::builder().method(given.method).uri(given.target);
+        if let Some(timeout) = timeout {
+            request = request.extension(LongestWait(timeout / 2));
+        }
         for (name, value) in [(CONTENT_TYPE, given.content_type), (AUTHORIZATION, given.authorization)] {
             if let Some(value) = value {
                 request = request.header(name, value);

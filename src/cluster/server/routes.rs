@@ -32,6 +32,10 @@ pub struct Context {
 type Shared = State<Arc<Context>>;
 type Answer = Result<Response, Refusal>;
 
+/// Cuts a mounted long poll short, so that it has its reply before the host's request times out.
+#[derive(Clone)]
+pub struct LongestWait(pub Duration);
+
 pub struct Refusal(pub StatusCode, pub String);
 
 impl From<Error> for Refusal {
@@ -125,11 +129,12 @@ async fn get_prefix(State(context): Shared, request: Request) -> Answer {
     Ok(result(!listing.rows.is_empty(), listing))
 }
 
-async fn watch(State(context): Shared, uri: http::Uri) -> Answer {
-    let query = Query(uri.query().unwrap_or_default());
+async fn watch(State(context): Shared, head: http::request::Parts) -> Answer {
+    let query = Query(head.uri.query().unwrap_or_default());
     let since = query.optional("cursor").and_then(|cursor| Position::from_cursor(&cursor));
     let wait_ms = if query.optional("wait_ms").is_some() { query.integer("wait_ms")? } else { 0 };
     let wait = Duration::from_millis(wait_ms.clamp(0, LONGEST_POLL_MS) as u64);
+    let wait = head.extensions.get().map_or(wait, |LongestWait(longest)| wait.min(*longest));
     let update = context.store.poll(&query.prefix()?, since, wait).await;
     let events = update.events.iter().map(|(key, value)| (&**key, value.as_deref())).collect();
     Ok(result(true, Update { cursor: update.cursor.clone(), snapshot: update.snapshot, events }))

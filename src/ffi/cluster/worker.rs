@@ -68,7 +68,8 @@ pub unsafe extern "C" fn ferry_cluster_worker_pause(worker: *mut ferry_cluster_w
     guard::call(|| unsafe { handle::get(worker) }?.pause(paused != 0))
 }
 
-/// Removes the record. If the store does not answer within the option `close_timeout`, it is left to expire.
+/// Removes the record, unless another worker has changed it. If the store does not answer within the option
+/// `close_timeout`, it is left to expire.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ferry_cluster_worker_close(worker: *mut ferry_cluster_worker) -> ferry_status {
     // SAFETY: the header's rules.

@@ -28,10 +28,14 @@ pub fn client_config(ca_bundle: Option<&str>) -> Result<ConfigBuilder<ClientConf
 
 /// The certificates in the PEM file that `option` names.
 pub fn certificates(option: &str, path: &str) -> Result<Vec<CertificateDer<'static>>> {
+    // PEM text that was passed in place of a path, as it is or encoded, may include a private key.
+    let is_contents = path.contains("-----") || path.contains(char::is_control) || path.len() > 255;
+    let shown =
+        if is_contents { "(not shown: it looks like contents, not a path)".into() } else { format!("'{path}'") };
     match CertificateDer::pem_file_iter(path).and_then(Iterator::collect::<Result<Vec<_>, _>>) {
         Ok(found) if !found.is_empty() => Ok(found),
-        Ok(_) => Err(Error::invalid(format!("{option} '{path}' holds no PEM certificate"))),
-        Err(error) => Err(Error::invalid(format!("cannot read {option} '{path}': {error}"))),
+        Ok(_) => Err(Error::invalid(format!("{option} {shown} holds no PEM certificate"))),
+        Err(error) => Err(Error::invalid(format!("cannot read {option} {shown}: {error}"))),
     }
 }
 
