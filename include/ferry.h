@@ -271,9 +271,6 @@ typedef struct ferry_cluster_worker ferry_cluster_worker;
 // Where a ferry_credentials_fn puts its answer. It is valid only during that call.
 typedef struct ferry_credentials ferry_credentials;
 
-// One unanswered call of a ferry_fetch_fn.
-typedef struct ferry_fetch ferry_fetch;
-
 // The files under one URL, such as s3://bucket/prefix or file:///dir. Paths are relative to it, and taken exactly.
 typedef struct ferry_fs ferry_fs;
 
@@ -295,6 +292,9 @@ typedef struct ferry_mq_server ferry_mq_server;
 
 // The most recently used small objects, and the knowledge that others are missing.
 typedef struct ferry_object_cache ferry_object_cache;
+
+// One unanswered call of a ferry_object_fetch_fn.
+typedef struct ferry_object_fetch ferry_object_fetch;
 
 // Completed requests, waiting for an event loop to collect them.
 typedef struct ferry_queue ferry_queue;
@@ -410,9 +410,9 @@ typedef struct {
   const char *directory;
 } ferry_extra_files;
 
-// Fetches `key`, which it borrows. It must see that ferry_fetch_finish is called once, now or later, on any thread.
-// Each call has a thread of its own, where it may block and wait for requests. Close waits for it to return.
-typedef void (*ferry_fetch_fn)(void *user, const char *key, ferry_fetch *fetch);
+// Fetches `key`, which it borrows. It must see that ferry_object_fetch_finish is called once, now or later, on any
+// thread. Each call has a thread of its own, where it may block and wait for requests. Close waits for it to return.
+typedef void (*ferry_object_fetch_fn)(void *user, const char *key, ferry_object_fetch *fetch);
 
 // As many bytes as the spans hold, from `offset` in a file.
 typedef struct {
@@ -833,14 +833,14 @@ ferry_status ferry_object_cache_open(ferry_runtime *runtime,
 // Opens a cache of what `fetch` answers.
 ferry_status ferry_object_cache_open_with(ferry_runtime *runtime,
                                           const char *const *options,
-                                          ferry_fetch_fn fetch,
+                                          ferry_object_fetch_fn fetch,
                                           void *user,
                                           ferry_destroy_fn destroy,
                                           ferry_object_cache **out);
 
 // Answers a fetch and frees it, also after its cache is gone. With OK, `data` is the object, of at most 1 GiB, which is
 // copied. NOT_FOUND is cached as missing. Any other status is not cached, and `data` is the error's text.
-ferry_status ferry_fetch_finish(ferry_fetch *fetch, ferry_status status, const void *data, size_t len);
+ferry_status ferry_object_fetch_finish(ferry_object_fetch *fetch, ferry_status status, const void *data, size_t len);
 
 // Gives the object as the request's data, or NOT_FOUND. Requests for one key share one fetch, and cancelling one of
 // them does not stop it. Flags: FERRY_FLAG_TEXT.

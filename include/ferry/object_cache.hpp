@@ -8,7 +8,7 @@ namespace ferry {
 // An answer that is owed. Move it anywhere and answer once; destroying it unanswered fails the fetch.
 class Fetch {
  public:
-  explicit Fetch(ferry_fetch *owned) noexcept : fetch_(owned) {}
+  explicit Fetch(ferry_object_fetch *owned) noexcept : fetch_(owned) {}
   Fetch(Fetch &&other) noexcept : fetch_(std::exchange(other.fetch_, nullptr)) {}
   Fetch &operator=(Fetch other) noexcept {
     std::swap(fetch_, other.fetch_);
@@ -22,10 +22,10 @@ class Fetch {
 
  private:
   void finish(Status status, std::string_view data) noexcept {
-    if (fetch_) ferry_fetch_finish(std::exchange(fetch_, nullptr), status, data.data(), data.size());
+    if (fetch_) ferry_object_fetch_finish(std::exchange(fetch_, nullptr), status, data.data(), data.size());
   }
 
-  ferry_fetch *fetch_;
+  ferry_object_fetch *fetch_;
 };
 
 class ObjectCache : public detail::Handle<ferry_object_cache, ferry_object_cache_release> {
@@ -58,7 +58,7 @@ class ObjectCache : public detail::Handle<ferry_object_cache, ferry_object_cache
   Status close() const noexcept { return ferry_object_cache_close(c_handle()); }
 
  private:
-  static void call(void *user, const char *key, ferry_fetch *owned) noexcept {
+  static void call(void *user, const char *key, ferry_object_fetch *owned) noexcept {
     Fetch fetch(owned);
     try {
       (*static_cast<Function *>(user))(key, fetch);

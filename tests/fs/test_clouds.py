@@ -213,3 +213,23 @@ def test_folder_markers_do_not_become_files(runtime, minio, gs_store, azurite, c
         assert (fs.names(), fs.names(None, lib.FERRY_FLAG_FOLDERS_ONLY)) == (["empty"], ["hollow"])
         fs.download(None, tmp_path / store.kind).ok()
         assert read_tree(tmp_path / store.kind) == {"empty": b""} and (tmp_path / store.kind / "hollow").is_dir()
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_file_is_not_confused_with_the_marker_of_its_name(on_mock, mock, order):
+    time = "<LastModified>2026-01-01T00:00:00Z</LastModified>"
+    objects = [("m/weights", 8), ("m/weights/", 0)][::order]
+    entries = "".join(f"<Contents><Key>{name}</Key><Size>{size}</Size>{time}</Contents>" for name, size in objects)
+    mock.rule = lambda exchange: exchange.send(Reply(body=f"<ListBucketResult>{entries}</ListBucketResult>".encode()))
+    page = on_mock("gs://anonymous@b").list("m", flags=lib.FERRY_FLAG_RECURSIVE).ok()
+    assert [(entry.name, entry.size) for entry in page.entries] == [(b"weights", 8)]
+
+
+def test_a_missing_bucket_is_invalid_wherever_the_reply_has_a_body(on_mock, mock):
+    mock.rule = lambda exchange: exchange.fail(404, "NoSuchBucket")
+    fs = on_mock("gs://anonymous@b")
+    assert [request.wait() for request in [fs.fetch("f"), fs.list(), fs.stat("f")]] == [
+        "INVALID",
+        "INVALID",
+        "NOT_FOUND",
+    ]

@@ -3,7 +3,6 @@
 import fcntl
 import os
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 
@@ -129,12 +128,12 @@ def test_a_local_write_that_was_cancelled_never_appears_later(runtime, tmp_path)
     fs, folder = Fs(runtime, f"file://{tmp_path}"), os.open(tmp_path, os.O_RDONLY)
     fcntl.flock(folder, fcntl.LOCK_EX)
     request = fs.write("f", b"late", flags=lib.FERRY_FLAG_CREATE_ONLY)
-    waiters, inode = Path("/proc/locks"), f":{tmp_path.stat().st_ino} "
-    eventually(lambda: any("->" in line and inode in line for line in waiters.read_text().splitlines()))
+    eventually(lambda: list(tmp_path.glob(".ferry-tmp-*")))
     request.cancel()
     assert request.wait() == "CANCELLED"
-    os.close(folder)
+    # Its thread gives up although the folder is still locked.
     eventually(lambda: not list(tmp_path.glob(".ferry-tmp-*")))
+    os.close(folder)
     assert list(tmp_path.iterdir()) == []
 
 

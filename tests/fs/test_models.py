@@ -207,3 +207,37 @@ def test_adapters_never_share_a_folder(mem, mem_store, tmp_path):
     local = lora_folder(mem_store.url, "base:a:v2", cache=tmp_path)
     remote = lora_folder(mem_store.url, "base:a:v2", remote=True)
     assert [mem.download(remote, local, prune=True).ok().sizes for _ in range(2)] == [[2], [0]]
+
+
+def test_a_broken_link_in_a_local_source_leaves_the_old_model(runtime, tmp_path, dest):
+    source = write_tree(tmp_path / "src", MODEL)
+    fs = Fs(runtime, f"file://{source}")
+    pulled(fs, dest)
+    (source / "model.safetensors").unlink()
+    (source / "model.safetensors").symlink_to("nowhere")
+    request = fs.pull_model(None, dest)
+    assert request.wait() == "IO" and "model.safetensors" in request.errors[0]
+    assert read_tree(snapshot(dest)) == MODEL
+
+
+@pytest.mark.parametrize("mode", ["tokenizer", "no_weights"])
+@pytest.mark.parametrize("model", [MODEL, MODEL | {"hash": b"abc\n"}], ids=["no-hash", "hash"])
+def test_a_narrower_push_never_prunes_a_fuller_model_of_its_hash(mem, dest, mode, model):
+    mem.put(model)
+    pulled(mem, dest, mode=mode)
+    request = mem.push_model(dest, prune=True)
+    assert request.wait() == "INVALID" and "fuller" in request.errors[0]
+    assert mem.names() == sorted(model)
+    mem.put({"hash": b"another"})
+    mem.push_model(dest, prune=True).ok()
+    assert "model.safetensors" not in mem.names()
+
+
+def test_a_whole_cache_is_never_taken_for_a_model(mem, tmp_path, dest):
+    cache = {"snapshots/abc/config.json": b"{}"}
+    push = mem.push_model(write_tree(tmp_path / "src", cache))
+    assert (push.wait(), mem.names()) == ("INVALID", [])
+    mem.put(cache | {"refs/main": b"abc"})
+    pull = mem.pull_model(None, dest)
+    assert pull.wait() == "INVALID" and not (dest / "refs").exists()
+    assert "refs/main" in push.errors[0] and "refs/main" in pull.errors[0]

@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from support.abi import FerryError
+from support.abi import FerryError, lib
 from support.fs import Fs, read_tree, write_tree
 from support.kv import KIB, MIB, noise
 from support.processes import eventually
@@ -147,14 +147,14 @@ def test_a_download_waits_its_turn_and_clears_what_a_dead_one_left(runtime, mem,
     write_tree(dest, {".ferry-tmp-dead": b"half", ".ferry-tmp-live": b"half"})
     with open(dest / ".ferry-tmp-live") as live:
         fcntl.flock(live, fcntl.LOCK_EX)
-        folder = os.open(dest, os.O_RDONLY)
-        fcntl.flock(folder, fcntl.LOCK_EX)
+        lock = os.open(dest / ".ferry-tmp-lock", os.O_WRONLY | os.O_CREAT)
+        fcntl.flock(lock, fcntl.LOCK_EX)
         assert mem.download(None, dest, {"timeout_ms": 50}).wait() == "TIMEOUT"
         waits = runtime.metric("ferry_fs_lock_waits_total")
         waiting = mem.download(None, dest)
         eventually(lambda: runtime.metric("ferry_fs_lock_waits_total") > waits)
         mem.put({"meanwhile": b"x"})
-        os.close(folder)
+        os.close(lock)
         waiting.ok()
     assert sorted(read_tree(dest)) == [".ferry-tmp-live", "f", "meanwhile"]
 
@@ -186,3 +186,49 @@ def test_pages_may_come_in_any_order_but_not_without_end(runtime, s3, proxied_st
     assert read_tree(dest) == dict.fromkeys(names, b"x")
     request = Fs(runtime, proxied_store.url, **proxied_store.options, max_files=2).download(None, dest)
     assert request.wait() == "INVALID" and "max_files" in request.errors[0]
+
+
+def test_conditional_writes_do_not_wait_for_a_download_into_their_folder(runtime, s3, proxied, proxy, dest):
+    s3.put({"slow": b"x"})
+    proxy.rule = lambda exchange: exchange.path.endswith("/slow") and exchange.stall()
+    download = proxied.download(None, dest, prune=True)
+    proxy.await_held(1)
+    local, names = Fs(runtime, f"file://{dest}"), [f"f{number:02}" for number in range(40)]
+    writes = [local.write(name, b"x", flags=lib.FERRY_FLAG_CREATE_ONLY) for name in names]
+    assert {write.wait() for write in writes} == {"OK"} and local.names() == names
+    assert proxied.download(None, dest, {"timeout_ms": 200}).wait() == "TIMEOUT"
+    download.cancel()
+    assert (download.wait(), sorted(read_tree(dest))) == ("CANCELLED", names)
+
+
+def test_a_local_source_and_destination_may_not_overlap(runtime, tmp_path):
+    files = {"m/config.json": b"{}", "m/sub/f": b"f"}
+    root = write_tree(tmp_path / "root", files)
+    (tmp_path / "link").symlink_to(root)
+    fs = Fs(runtime, f"file://{root}")
+    for path in [root, root / "m", root / "m/sub", root / "m/new", tmp_path / "link/m", tmp_path / "no/../root/m/new"]:
+        downloads = [fs.download("m", path, prune=True), fs.pull_model("m", path)]
+        for request in [*downloads, fs.upload(path, "m", prune=True), fs.push_model(path, "m", prune=True)]:
+            assert request.wait() == "INVALID" and "overlap" in request.errors[0]
+    assert read_tree(root) == files
+    fs.download("m", root / "m2").ok()
+
+
+def test_a_download_that_fails_prunes_nothing(s3, proxied, proxy, dest):
+    s3.put({"new": b"x"})
+    proxy.rule = lambda exchange: exchange.path.endswith("/new") and exchange.fail(403, "AccessDenied")
+    assert proxied.download(None, write_tree(dest, TREE), prune=True).wait() == "DENIED"
+    assert read_tree(dest) == TREE
+
+
+def test_a_source_of_markers_alone_prunes_nothing(mem, dest):
+    mem.put({"d/hollow/": b""})
+    assert mem.download("d", write_tree(dest, TREE), prune=True).wait() == "NOT_FOUND"
+    assert read_tree(dest) == TREE
+
+
+def test_prune_lets_files_and_folders_change_places(mem, dest):
+    tree = {"was-folder": b"1", "was-file/deep/f": b"2"}
+    mem.put(tree | {"hollow/": b""})
+    mem.download(None, write_tree(dest, {"was-folder/a/b": b"", "was-file": b"", "hollow": b""}), prune=True).ok()
+    assert read_tree(dest) == tree and (dest / "hollow").is_dir()

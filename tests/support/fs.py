@@ -102,7 +102,7 @@ class Fs(Handle):
 
 
 def finish_fetch(fetch, data=b"", status=lib.FERRY_OK):
-    return status_name(lib.ferry_fetch_finish(fetch, status, data, len(data)))
+    return status_name(lib.ferry_object_fetch_finish(fetch, status, data, len(data)))
 
 
 class ObjectCache(Handle):
@@ -110,7 +110,9 @@ class ObjectCache(Handle):
 
     def __init__(self, runtime, origin, **options):
         if callable(origin):
-            self._fetch = ffi.callback("ferry_fetch_fn", lambda _, key, fetch: origin(ffi.string(key).decode(), fetch))
+            self._fetch = ffi.callback(
+                "ferry_object_fetch_fn", lambda _, key, fetch: origin(ffi.string(key).decode(), fetch)
+            )
             call = (lib.ferry_object_cache_open_with, runtime.c, c_options(options), self._fetch, NULL, NULL)
         else:
             call = (lib.ferry_object_cache_open, runtime.c, c_text(origin), c_options(options))

@@ -16,14 +16,14 @@ const MAX_ANSWER: usize = 1 << 30;
 pub struct ferry_object_cache;
 handle!(ferry_object_cache => ObjectCache, close);
 
-/// One unanswered call of a ferry_fetch_fn.
-pub struct ferry_fetch;
-handle!(ferry_fetch => Fetch);
+/// One unanswered call of a ferry_object_fetch_fn.
+pub struct ferry_object_fetch;
+handle!(ferry_object_fetch => Fetch);
 
-/// Fetches `key`, which it borrows. It must see that ferry_fetch_finish is called once, now or later, on any thread.
-/// Each call has a thread of its own, where it may block and wait for requests. Close waits for it to return.
-pub type ferry_fetch_fn =
-    Option<unsafe extern "C-unwind" fn(user: *mut c_void, key: *const c_char, fetch: *mut ferry_fetch)>;
+/// Fetches `key`, which it borrows. It must see that ferry_object_fetch_finish is called once, now or later, on any
+/// thread. Each call has a thread of its own, where it may block and wait for requests. Close waits for it to return.
+pub type ferry_object_fetch_fn =
+    Option<unsafe extern "C-unwind" fn(user: *mut c_void, key: *const c_char, fetch: *mut ferry_object_fetch)>;
 
 /// Opens a cache of the files under `url`, whose keys are their paths. It also takes the options of ferry_fs_open.
 #[unsafe(no_mangle)]
@@ -47,7 +47,7 @@ pub unsafe extern "C" fn ferry_object_cache_open(
 pub unsafe extern "C" fn ferry_object_cache_open_with(
     runtime: *mut ferry_runtime,
     options: *const *const c_char,
-    fetch: ferry_fetch_fn,
+    fetch: ferry_object_fetch_fn,
     user: *mut c_void,
     destroy: ferry_destroy_fn,
     out: *mut *mut ferry_object_cache,
@@ -70,8 +70,8 @@ pub unsafe extern "C" fn ferry_object_cache_open_with(
 /// Answers a fetch and frees it, also after its cache is gone. With OK, `data` is the object, of at most 1 GiB, which is
 /// copied. NOT_FOUND is cached as missing. Any other status is not cached, and `data` is the error's text.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ferry_fetch_finish(
-    fetch: *mut ferry_fetch,
+pub unsafe extern "C" fn ferry_object_fetch_finish(
+    fetch: *mut ferry_object_fetch,
     status: ferry_status,
     data: *const c_void,
     len: usize,

@@ -15,7 +15,7 @@ use super::hash;
 use super::mode::Mode;
 use crate::fs::tree::Files;
 use crate::fs::tree::local::{self, at, is_current, unless_missing};
-use crate::runtime::{Result, Status};
+use crate::runtime::{Error, Result, Status};
 use crate::store::Meta;
 use crate::store::file::Staged;
 
@@ -26,7 +26,7 @@ pub fn is_private(name: &str) -> bool {
 
 #[derive(Clone)]
 pub struct Layout {
-    root: PathBuf,
+    pub root: PathBuf,
 }
 
 pub struct Plan {
@@ -74,17 +74,20 @@ impl Layout {
         self.root.join(".ferry/replaced")
     }
 
-    /// The lock file is never removed, or two processes could lock different files of one name.
-    pub fn open_lock(&self) -> Result<File> {
-        let path = self.root.join(".ferry/lock");
-        local::make_parent(&path)?;
-        at(&path, File::options().append(true).create(true).open(&path))
+    pub fn lock_file(&self) -> PathBuf {
+        self.root.join(".ferry/lock")
     }
 
     /// The folder that holds the files, and its hash if it has one.
     pub fn model_to_push(&self) -> Result<(PathBuf, Option<String>)> {
         let (folder, hash) = match self.main()? {
             Some(hash) => (self.snapshot(&hash), Some(hash)),
+            None if self.root.join("snapshots").is_dir() => {
+                let root = self.root.display();
+                return Err(Error::invalid(format!(
+                    "{root} has snapshots/ but no refs/main: push one of the snapshots"
+                )));
+            }
             None => (self.root.clone(), hash::read(&self.root.join(hash::NAME))?),
         };
         let found = unless_missing(&folder, folder.metadata())?.filter(fs::Metadata::is_dir);

@@ -10,8 +10,8 @@ use std::sync::Arc;
 
 use self::layout::Layout;
 use self::mode::Mode;
-use super::Fs;
 use super::tree::{Files, Rules, Transfer, absolute, local};
+use super::{Extent, Fs};
 use crate::runtime::codes::FERRY_PRIORITY_BULK;
 use crate::runtime::{Entry, EntryKind, Env, Error, Launch, Operation, Options, Output, Result, Status, Submit};
 use crate::store::Meta;
@@ -60,12 +60,19 @@ impl Fs {
         options.finish()?;
         self.scope.clone().submit_one(PULL, submit, move |job| async move {
             let mut transfer = Transfer::new(self, &folder, durable, job);
+            transfer.refuse_overlap(&layout.root).await?;
             // One lock for every mode, taken before the listing: each process in turn checks all that it needs.
-            transfer.lock(layout.with(Layout::open_lock)).await?;
+            transfer.lock(layout.lock_file()).await?;
             let mut files = transfer.listing().await?.files;
             let hash_object = hash::take_object(&mut files);
             if files.is_empty() {
                 return Err(transfer.nothing_there());
+            }
+            if files.contains_key("refs/main") {
+                let url = transfer.url();
+                return Err(Error::invalid(format!(
+                    "{url} has refs/main, so it is a cache: pull one of its snapshots"
+                )));
             }
             transfer.check_names(files.keys(), &files)?;
             let hash = fetch_hash(&transfer, &layout, hash_object.as_ref()).await?;
@@ -91,8 +98,12 @@ impl Fs {
         let (folder, layout, rules) = (folder.to_owned(), Layout::new(absolute(source)?), Rules::new(options)?);
         self.scope.clone().submit_one(PUSH, submit, move |job| async move {
             let transfer = Transfer::new(self, &folder, rules.durable, job);
+            transfer.refuse_overlap(&layout.root).await?;
             let (root, hash) = transfer.on_disk(layout.with(Layout::model_to_push)).await?;
             let sources = transfer.sources(&root).await?;
+            if rules.prune {
+                refuse_thinning(&transfer, &sources, hash.as_deref()).await?;
+            }
             let selects = |name: &str| !hash::is_object(name) && !layout::is_private(name) && rules.selects(name);
             transfer.upload_files(&root, &sources, selects).await?;
             if rules.prune {
@@ -106,6 +117,27 @@ impl Fs {
             Ok(transfer.bytes_moved())
         })
     }
+}
+
+/// A cache that was pulled in a narrow mode lacks files that still belong to its hash, and must not prune them.
+async fn refuse_thinning(transfer: &Transfer, sources: &[(String, u64)], hash: Option<&str>) -> Result<()> {
+    let names = sources.iter().map(|(name, _)| name).filter(|name| !hash::is_object(name) && !layout::is_private(name));
+    let Some(mode) = names.map(|name| Mode::of(name)).max().filter(|mode| *mode < Mode::Full) else { return Ok(()) };
+    let mut files = transfer.listing().await?.files;
+    let hash_object = hash::take_object(&mut files);
+    let Some(fuller) = files.keys().find(|name| Mode::of(name) > mode) else { return Ok(()) };
+    let mut stored = hash::NONE.to_owned();
+    if let Some((name, meta)) = hash_object {
+        let named = |error: Error| error.context(format_args!("{}{name}", transfer.url()));
+        hash::check_size(meta.size).map_err(named)?;
+        let text = transfer.fs.bytes_of(&transfer.object(&name)?, Extent::whole(meta.size.max(1))).await?;
+        stored = hash::parse(&text).map_err(named)?;
+    }
+    if stored != hash.unwrap_or(hash::NONE) {
+        return Ok(());
+    }
+    let url = transfer.url();
+    Err(Error::invalid(format!("{url} holds a fuller model under the same hash, and prune would remove {fuller}")))
 }
 
 /// The `hash` object is kept like any other file, so a warm run need not read it again.

@@ -1,7 +1,7 @@
 //! From a store to the disk.
 
 use std::collections::BTreeSet;
-use std::fs::{self, File};
+use std::fs;
 use std::io::Write;
 use std::ops::{Bound, Range};
 use std::path::{Path, PathBuf};
@@ -12,6 +12,7 @@ use bytes::Bytes;
 use tokio::sync::Semaphore;
 
 use super::local::{self, at};
+use super::lock::DOWNLOAD_LOCK;
 use super::{Files, Rules, SMALL_FILE, Transfer};
 use crate::fs::files::Owned;
 use crate::memory::{Sink, Writer};
@@ -34,39 +35,53 @@ pub struct Listing {
 
 impl Transfer {
     pub async fn download_tree(mut self, root: PathBuf, rules: Rules) -> Result<()> {
+        self.refuse_overlap(&root).await?;
         // Before the directory is made, so that a mistake leaves nothing behind.
         let (prefix, mut listing) = (self.prefix.clone(), self.checked_listing(&rules).await?);
-        let folder = root.clone();
-        if self.lock(move || at(&folder, fs::create_dir_all(&folder).and_then(|()| File::open(&folder)))).await? {
+        if self.lock(root.join(DOWNLOAD_LOCK)).await? {
             // The download that went first may have seen newer files, which must not be pruned or replaced.
             self.prefix = prefix.clone();
             listing = self.checked_listing(&rules).await?;
         }
-        let is_one_file = self.prefix != prefix;
-        let folder = root.clone();
+        let prunes = rules.prune && self.prefix == prefix;
+        let Listing { mut files, marked } = listing;
+        let kept: Option<BTreeSet<_>> = prunes.then(|| files.keys().cloned().collect());
+        let (folder, markers) = (root.clone(), marked.clone());
         let missing = self.on_disk(move || {
-            let Listing { mut files, marked } = listing;
-            if rules.prune && !is_one_file {
-                local::prune(&folder, |name| files.contains_key(name))?;
-            }
             files.retain(|name, _| rules.selects(name));
+            if prunes {
+                // For now only what is in the way, so that a failure leaves the old files.
+                let parents = files.keys().filter_map(|name| Path::new(name).parent());
+                let folders: BTreeSet<_> =
+                    parents.chain(markers.iter().map(Path::new)).flat_map(Path::ancestors).collect();
+                let is_below_file =
+                    |name: &str| name.match_indices('/').any(|(end, _)| files.contains_key(&name[..end]));
+                local::prune(&folder, |name| !folders.contains(Path::new(name)) && !is_below_file(name))?;
+            }
             let parents: BTreeSet<_> = files.keys().filter_map(|name| Path::new(name).parent()).collect();
             parents.into_iter().for_each(|parent| local::sweep(&folder.join(parent)));
-            for path in marked.iter().map(|name| folder.join(name)) {
-                at(&path, fs::create_dir_all(&path))?;
-            }
             files.retain(|name, meta| !local::is_current(&folder.join(name), meta));
             Ok(files)
         });
-        self.download_files(missing.await?, |name| root.join(name)).await
+        self.download_files(missing.await?, |name| root.join(name)).await?;
+        let finish = self.on_disk(move || {
+            if let Some(kept) = kept {
+                local::prune(&root, |name| kept.contains(name))?;
+            }
+            marked.iter().map(|name| root.join(name)).try_for_each(|path| at(&path, fs::create_dir_all(&path)))
+        });
+        finish.await
     }
 
     async fn checked_listing(&mut self, rules: &Rules) -> Result<Listing> {
         let Listing { mut files, mut marked } = self.listing().await?;
-        if files.is_empty() && marked.is_empty() {
+        if files.is_empty() {
+            if !marked.is_empty() {
+                return Err(self.nothing_there());
+            }
             files.extend([self.become_parent().await?]);
         }
-        if !files.is_empty() && !files.keys().any(|name| rules.selects(name)) {
+        if !files.keys().any(|name| rules.selects(name)) {
             let url = self.url();
             return Err(Status::NotFound.error(format!("no file under {url} matches the options include and exclude")));
         }

@@ -1,19 +1,16 @@
-//! The local side of a tree: walking it, locking it, and knowing which object a file came from. All but `Lock` blocks.
+//! The local side of a tree: walking it, and knowing which object a file came from. All of it blocks.
 
-use std::fs::{self, File, Metadata, TryLockError};
+use std::fs::{self, File, Metadata};
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::path::{Component, Path, PathBuf};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use crate::runtime::metrics::Counter;
-use crate::runtime::threads::blocking;
+use super::lock::DOWNLOAD_LOCK;
 use crate::runtime::{Error, Result, Status};
 use crate::store::Meta;
 use crate::store::file::STAGING_PREFIX;
 
-const LONGEST_LOCK_PAUSE: Duration = Duration::from_millis(100);
 const NANOS: u32 = 1_000_000_000;
 
 /// Names the path in a local error. NOT_FOUND is kept for what a store does not have.
@@ -74,7 +71,7 @@ fn files_and_folders(root: &Path) -> Result<(Vec<PathBuf>, Vec<PathBuf>)> {
 /// Removes the files under `root` that `keep` does not name, and then the empty folders.
 pub fn prune(root: &Path, keep: impl Fn(&str) -> bool) -> Result<()> {
     let (files, folders) = files_and_folders(root)?;
-    for name in files.into_iter().filter(|name| !name.to_str().is_some_and(&keep)) {
+    for name in files.into_iter().filter(|name| !name.ends_with(DOWNLOAD_LOCK) && !name.to_str().is_some_and(&keep)) {
         let path = root.join(name);
         unless_missing(&path, fs::remove_file(&path))?;
     }
@@ -84,7 +81,8 @@ pub fn prune(root: &Path, keep: impl Fn(&str) -> bool) -> Result<()> {
 
 /// Removes the unfinished files that a killed process left in one folder. A live writer has its own locked.
 pub fn sweep(folder: &Path) {
-    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    let entries =
+        fs::read_dir(folder).into_iter().flatten().flatten().filter(|entry| entry.file_name() != DOWNLOAD_LOCK);
     for entry in entries.filter(|entry| entry.file_name().as_encoded_bytes().starts_with(STAGING_PREFIX.as_bytes())) {
         if File::options().write(true).open(entry.path()).is_ok_and(|file| file.try_lock().is_ok()) {
             let _ = fs::remove_file(entry.path());
@@ -146,30 +144,14 @@ pub fn check_count(files: usize, limit: usize) -> Result<()> {
     }
 }
 
-/// An exclusive `flock`, which the kernel lets go of when its process dies.
-pub struct Lock(File);
-
-impl Lock {
-    /// Polls, because a thread that waits in `flock` cannot be cancelled. Also says whether it had to wait.
-    pub async fn acquire(file: File, waits: &Counter) -> Result<(Arc<Self>, bool)> {
-        let (lock, first_pause) = (Arc::new(Self(file)), Duration::from_millis(2));
-        let mut pause = first_pause;
-        loop {
-            let attempt = lock.clone();
-            match blocking(move || Ok(attempt.0.try_lock())).await? {
-                Ok(()) => return Ok((lock, pause != first_pause)),
-                Err(TryLockError::Error(error)) => return Err(Error::from(error).context("flock")),
-                Err(TryLockError::WouldBlock) => waits.inc_by((pause == first_pause).into()),
-            }
-            tokio::time::sleep(pause).await;
-            pause = LONGEST_LOCK_PAUSE.min(pause * 2);
+/// Where an absolute path leads, or would once its missing folders were made.
+pub fn resolve(path: &Path) -> PathBuf {
+    path.components().fold(PathBuf::new(), |mut resolved, part| {
+        if part == Component::ParentDir {
+            resolved.pop();
+        } else {
+            resolved.push(part);
         }
-    }
-}
-
-impl Drop for Lock {
-    /// Closing would not unlock while a forked child has a copy of the descriptor.
-    fn drop(&mut self) {
-        let _ = self.0.unlock();
-    }
+        resolved.canonicalize().unwrap_or(resolved)
+    })
 }

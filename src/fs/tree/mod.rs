@@ -2,20 +2,21 @@
 
 mod download;
 pub mod local;
+mod lock;
 mod upload;
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use self::local::Lock;
+use self::lock::Lock;
 use super::Fs;
 use super::folders::prefix_of;
 use crate::runtime::codes::FERRY_PRIORITY_BULK;
 use crate::runtime::threads::blocking;
 use crate::runtime::{Error, Job, Launch, Operation, Options, Result, Submit};
-use crate::store::Meta;
+use crate::store::{Meta, Scheme};
 use crate::transfer::Object;
 
 const DOWNLOAD: Operation = Operation { name: "download", flags: 0, priority: FERRY_PRIORITY_BULK };
@@ -80,7 +81,7 @@ impl Transfer {
         format!("{}/{}", self.fs.location, self.prefix)
     }
 
-    fn object(&self, name: &str) -> Result<Object> {
+    pub fn object(&self, name: &str) -> Result<Object> {
         self.fs.engine.object(&[&self.prefix, name].concat(), self.job.priority())
     }
 
@@ -90,11 +91,21 @@ impl Transfer {
         blocking(move || Ok((work()?, held))).await.map(|(result, _)| result)
     }
 
-    /// Waits for its turn at the file or folder that `open` gives, and says whether it had to.
-    pub async fn lock(&mut self, open: impl FnOnce() -> Result<std::fs::File> + Send + 'static) -> Result<bool> {
-        let (lock, waited) = Lock::acquire(self.on_disk(open).await?, &self.fs.lock_waits).await?;
-        self.lock = Some(lock);
-        Ok(waited)
+    /// A copy between a `file://` folder and a path inside or around it would feed on itself, or prune its source.
+    pub async fn refuse_overlap(&self, path: &Path) -> Result<()> {
+        if self.fs.location.scheme != Scheme::File {
+            return Ok(());
+        }
+        let (url, path) = (self.url(), path.to_owned());
+        let folder = PathBuf::from(format!("/{}/{}", self.fs.location.path, self.prefix));
+        let check = self.on_disk(move || {
+            let (remote, local) = (local::resolve(&folder), local::resolve(&path));
+            if remote.starts_with(&local) || local.starts_with(&remote) {
+                return Err(Error::invalid(format!("{url} and {} overlap: one holds the other", path.display())));
+            }
+            Ok(())
+        });
+        check.await
     }
 
     fn expect(&self, sizes: impl ExactSizeIterator<Item = u64>) {

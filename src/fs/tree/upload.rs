@@ -24,6 +24,7 @@ type Sources = Vec<(String, u64)>;
 impl Transfer {
     /// A folder goes under the prefix. A file becomes the object that the prefix names.
     pub(super) async fn upload_path(&self, path: PathBuf, rules: Rules) -> Result<()> {
+        self.refuse_overlap(&path).await?;
         let asked = path.clone();
         let found = self.on_disk(move || local::unless_missing(&asked, asked.metadata())).await?;
         let found = found.ok_or_else(|| Status::NotFound.error(format!("{} does not exist", path.display())))?;

@@ -1,6 +1,6 @@
 //! Listings, with the names that object_store alters or leaves out put right.
 
-use std::collections::HashSet;
+use std::collections::HashMap;
 
 use object_store::list::PaginatedListOptions;
 use serde::Deserialize;
@@ -49,11 +49,12 @@ pub async fn page(cloud: &Cloud, list: &List) -> Result<Page> {
         return Err(Error::transient("the server's reply has no new token, although the listing goes on"));
     }
 
-    let mut markers = markers(document)?;
+    let mut names = exact_names(document)?;
     let mut entries = Vec::new();
-    for object in &found.result.objects {
-        let marker = markers.take(&format!("{}/", object.location));
-        entries.push((marker.unwrap_or_else(|| object.location.to_string()), Some(describe(object))));
+    // From the end, since object_store keeps the document's order but may leave out its first name.
+    for object in found.result.objects.iter().rev() {
+        let name = names.get_mut(object.location.as_ref()).and_then(Vec::pop);
+        entries.push((name.unwrap_or_else(|| object.location.to_string()), Some(describe(object))));
     }
     entries.extend(found.result.common_prefixes.iter().map(|folder| (format!("{folder}/"), None)));
     if entries.iter().any(|(name, _)| !name.starts_with(&list.prefix)) {
@@ -70,12 +71,17 @@ pub async fn page(cloud: &Cloud, list: &List) -> Result<Page> {
     Ok(Page { entries, next })
 }
 
-/// The objects whose names end in a slash. object_store drops the slash, which would make an empty file of each.
-fn markers(document: &str) -> Result<HashSet<String>> {
+/// object_store drops the slash that ends a marker's name, which makes `a/` look like a file `a`. This gives the true
+/// names behind each of its own, in order, or nothing if the page has no marker.
+fn exact_names(document: &str) -> Result<HashMap<String, Vec<String>>> {
+    let mut names = HashMap::<_, Vec<_>>::new();
     if !document.contains("/</Key>") && !document.contains("/</Name>") {
-        return Ok(HashSet::new());
+        return Ok(names);
     }
     let parsed: Document = quick_xml::de::from_str(document).map_err(|error| Error::transient(error.to_string()))?;
     let objects = parsed.contents.into_iter().chain(parsed.blobs.into_iter().flat_map(|blobs| blobs.contents));
-    Ok(objects.map(|object| object.name).filter(|name| name.ends_with('/')).collect())
+    for Object { name } in objects {
+        names.entry(name.strip_suffix('/').unwrap_or(&name).to_owned()).or_default().push(name);
+    }
+    Ok(names)
 }

@@ -19,6 +19,11 @@ impl Commit {
         let is_abandoned = self.0.lock();
         if *is_abandoned { Err(io::Error::other(Status::Cancelled.error("cancelled"))) } else { step() }
     }
+
+    /// Fails once the caller has gone.
+    pub fn check(&self) -> io::Result<()> {
+        self.run(|| Ok(()))
+    }
 }
 
 /// Like `blocking`, but once this future is dropped, the commit's step has either run or never will.

@@ -5,7 +5,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use super::{STAGING_PREFIX, check_relative, describe, is_missing};
-use crate::runtime::{Error, Result};
+use crate::runtime::{Error, Result, Status};
 use crate::store::{List, Page};
 
 pub fn page(root: &Path, list: &List) -> Result<Page> {
@@ -38,7 +38,12 @@ impl Walk<'_> {
         for name in self.names(&path, folder)? {
             let has_room = if !name.ends_with('/') {
                 let path = self.root.join(&name);
-                let file = unless_missing(path.metadata(), &path)?.filter(fs::Metadata::is_file);
+                let found = unless_missing(path.metadata(), &path)?;
+                // Passing over it would make a model with a file missing look whole.
+                if found.is_none() && path.is_symlink() {
+                    return Err(Status::Io.error(format!("{} is a broken link", path.display())));
+                }
+                let file = found.filter(fs::Metadata::is_file);
                 file.is_none_or(|file| self.page.add(self.list, name, Some(describe(&file))))
             } else if self.list.recursive {
                 self.folder(&name)?

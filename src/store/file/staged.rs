@@ -1,11 +1,11 @@
 //! A file that appears under its name only when it is whole.
 
-use std::fs::{self, File};
+use std::fs::{self, File, TryLockError};
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use rustix::fs::{FallocateFlags, fallocate};
 use rustix::io::{Errno, retry_on_intr};
@@ -16,6 +16,8 @@ use crate::runtime::{Error, Result, Status};
 
 /// Unfinished files start with this, and are never listed. Only a process that is killed leaves one behind.
 pub const STAGING_PREFIX: &str = ".ferry-tmp-";
+
+const LONGEST_LOCK_PAUSE: Duration = Duration::from_millis(10);
 
 /// Decides, from the target as it is now, whether it may be replaced.
 pub type Precondition<'a> = &'a dyn Fn(&Path) -> Result<()>;
@@ -81,7 +83,7 @@ impl Staged {
         let folder = (durable || precondition.is_some()).then(|| File::open(folder_of(&self.target))).transpose()?;
         let mut locked = None;
         if let (Some(folder), Some(precondition)) = (&folder, precondition) {
-            folder.lock()?;
+            lock(folder, commit)?;
             locked = Some(Unlock(folder));
             precondition(&self.target)?;
         }
@@ -89,6 +91,19 @@ impl Staged {
         self.is_published.store(true, Relaxed);
         drop((locked, Unlock(self.file.handle())));
         Ok(folder.filter(|_| durable).map_or(Ok(()), |folder| folder.sync_all())?)
+    }
+}
+
+/// Polls, because a thread that waits in `flock` would go on waiting after its caller has gone.
+fn lock(folder: &File, commit: &Commit) -> io::Result<()> {
+    let mut pause = Duration::from_micros(50);
+    loop {
+        match folder.try_lock() {
+            Err(TryLockError::WouldBlock) => commit.check()?,
+            result => return Ok(result?),
+        }
+        std::thread::sleep(pause);
+        pause = LONGEST_LOCK_PAUSE.min(pause * 2);
     }
 }
 

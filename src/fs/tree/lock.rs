@@ -1,0 +1,66 @@
+//! An exclusive `flock`, which the kernel lets go of when its process dies.
+
+use std::fs::{self, File, TryLockError};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use super::Transfer;
+use super::local::{at, make_parent, unless_missing};
+use crate::runtime::{Error, Result};
+
+/// In a download's directory while it runs. It is named like an unfinished file, so it is never listed or uploaded.
+/// The directory's own lock belongs to conditional `file://` writes, which must not wait for a download.
+pub const DOWNLOAD_LOCK: &str = ".ferry-tmp-lock";
+
+const FIRST_PAUSE: Duration = Duration::from_millis(2);
+const LONGEST_PAUSE: Duration = Duration::from_millis(100);
+
+pub struct Lock {
+    file: File,
+    path: PathBuf,
+}
+
+impl Lock {
+    /// `None` if another has it.
+    fn attempt(path: &Path) -> Result<Option<Self>> {
+        make_parent(path)?;
+        let file = at(path, File::options().append(true).create(true).open(path))?;
+        match file.try_lock() {
+            Ok(()) => {}
+            Err(TryLockError::WouldBlock) => return Ok(None),
+            Err(TryLockError::Error(error)) => return Err(Error::from(error).context("flock")),
+        }
+        // The last holder may have removed this file since it was opened.
+        let inode = at(path, file.metadata())?.ino();
+        let is_named = unless_missing(path, path.metadata())?.is_some_and(|named| named.ino() == inode);
+        Ok(is_named.then(|| Self { file, path: path.to_owned() }))
+    }
+}
+
+impl Drop for Lock {
+    fn drop(&mut self) {
+        if self.path.ends_with(DOWNLOAD_LOCK) {
+            let _ = fs::remove_file(&self.path);
+        }
+        // Closing would not unlock while a forked child has a copy of the descriptor.
+        let _ = self.file.unlock();
+    }
+}
+
+impl Transfer {
+    /// Waits for its turn, and says whether it had to. Polls, because a thread in `flock` cannot be cancelled.
+    pub async fn lock(&mut self, path: PathBuf) -> Result<bool> {
+        let mut pause = FIRST_PAUSE;
+        loop {
+            let path = path.clone();
+            if let Some(lock) = self.on_disk(move || Lock::attempt(&path)).await? {
+                self.lock = Some(lock.into());
+                return Ok(pause != FIRST_PAUSE);
+            }
+            self.fs.lock_waits.inc_by((pause == FIRST_PAUSE).into());
+            tokio::time::sleep(pause).await;
+            pause = LONGEST_PAUSE.min(pause * 2);
+        }
+    }
+}
