@@ -54,7 +54,11 @@ struct Place {
 
 impl Place {
     fn new(endpoint: Endpoint) -> Arc<Self> {
-        Arc::new(Self { signer: Signer::new(&endpoint), endpoint, is_settled: false.into() })
+        Arc::new(Self {
+            signer: Signer::new(&endpoint.region, endpoint.is_express()),
+            endpoint,
+            is_settled: false.into(),
+        })
     }
 
     fn settle(&self) {
@@ -155,7 +159,7 @@ impl Bucket {
             head.extensions.insert(Patience(outgoing.patience));
         }
         if let Some(credential) = credential {
-            place.signer.sign(&mut head, credential, is_session).await?;
+            place.signer.sign(&mut head, credential, is_session)?;
         }
         self.http.send(Request::from_parts(head, payload)).await
     }
