@@ -4,10 +4,14 @@ use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::thread::JoinHandle;
+use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex};
 
 use super::{Result, threads};
+
+/// How long calls wait behind a slow one before another thread is woken for them.
+const BACKLOG_PATIENCE: Duration = Duration::from_millis(1);
 
 type Call = Box<dyn FnOnce() + Send>;
 
@@ -16,6 +20,9 @@ struct State {
     calls: VecDeque<Call>,
     threads: Vec<JoinHandle<()>>,
     stopping: bool,
+    wake_is_due: bool,
+    /// A task is seeing to it that the backlog does not wait behind a slow call.
+    is_watched: bool,
 }
 
 /// Its backlog is bounded by its users: a request keeps its in-flight slot until its callback starts.
@@ -38,9 +45,37 @@ impl Dispatcher {
     }
 
     /// `call` must own a `Guard` or a `Job`, which keeps the threads running until it has.
-    pub fn run(&self, call: impl FnOnce() + Send + 'static) {
-        self.state.lock().calls.push_back(Box::new(call));
+    pub fn run(self: &Arc<Self>, call: impl FnOnce() + Send + 'static) {
+        let mut state = self.state.lock();
+        state.calls.push_back(Box::new(call));
+        if !threads::is_io_thread() {
+            drop(state);
+            self.wake.notify_one();
+        } else if !std::mem::replace(&mut state.wake_is_due, true) {
+            drop(state);
+            tokio::spawn(self.clone().wake_soon());
+        }
+    }
+
+    /// Runs after the tasks that are ready now, so that one wake-up serves all the requests that they complete.
+    async fn wake_soon(self: Arc<Self>) {
+        tokio::task::yield_now().await;
+        let must_watch = {
+            let mut state = self.state.lock();
+            state.wake_is_due = false;
+            state.calls.len() > 1 && !std::mem::replace(&mut state.is_watched, true)
+        };
         self.wake.notify_one();
+        while must_watch && self.is_behind_after(BACKLOG_PATIENCE).await {
+            self.wake.notify_one();
+        }
+    }
+
+    async fn is_behind_after(&self, pause: Duration) -> bool {
+        tokio::time::sleep(pause).await;
+        let mut state = self.state.lock();
+        state.is_watched = !state.calls.is_empty();
+        state.is_watched
     }
 
     pub(super) fn stop(&self) {

@@ -8,6 +8,7 @@ use super::{Result, Status};
 
 thread_local! {
     static MUST_NOT_BLOCK: Cell<bool> = const { Cell::new(false) };
+    static IS_IO_THREAD: Cell<bool> = const { Cell::new(false) };
     static AWAITED: Cell<bool> = const { Cell::new(false) };
 }
 
@@ -61,6 +62,11 @@ pub fn with_signals_blocked<T>(f: impl FnOnce() -> T) -> T {
 pub(super) fn on_io_thread_start() {
     block_signals();
     MUST_NOT_BLOCK.set(true);
+    IS_IO_THREAD.set(true);
+}
+
+pub(super) fn is_io_thread() -> bool {
+    IS_IO_THREAD.get()
 }
 
 /// Returns the previous mask. Fault signals stay open, so that the host's crash handler still runs.

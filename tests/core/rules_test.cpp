@@ -303,3 +303,17 @@ TEST(a_lambda_is_destroyed_whether_or_not_its_submit_succeeds) {
   CHECK_STATUS(test::thrown([&] { kv.exists(kOneKey, submit()).wait(); }), FERRY_CLOSED);
   CHECK(*calls == 1 && calls.use_count() == 1 && kept.item_status(0) == FERRY_NOT_FOUND);
 }
+
+TEST(a_slow_callback_does_not_hold_up_the_next) {
+  ferry::Kv kv(ferry::Runtime({"io_threads=1"}), "mem://b");
+  for (int round = 0; round < 50; ++round) {
+    std::atomic<int> entered{0};
+    ferry::Submit meet = ferry::Submit().on_done([&](ferry::RequestView) {
+      ++entered;
+      CHECK(test::eventually([&] { return entered == 2; }));
+    });
+    ferry::Request first = kv.ping(meet), second = kv.ping(meet);
+    first.check();
+    second.check();
+  }
+}
