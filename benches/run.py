@@ -4,7 +4,8 @@ import importlib
 import sys
 from pathlib import Path
 
-from harness import describe_machine
+import chart
+from harness import RESULTS, describe_machine
 
 
 def main() -> None:
@@ -16,6 +17,8 @@ def main() -> None:
     for name in chosen:
         print(f"\n== {name} ==", flush=True)
         importlib.import_module(f"bench_{name}").main()
+    chart.draw(picture := RESULTS.with_name("ratios.svg"))
+    print(f"\nThe headline ratios are drawn in {picture}")
 
 
 if __name__ == "__main__":

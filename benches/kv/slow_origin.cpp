@@ -126,7 +126,8 @@ class Connection {
   bool list(const std::string &target) {
     std::string folder = after(target, "prefix=", "%&"), bucket = target.substr(0, target.find_first_of("/?", 1));
     std::string xml = "<?xml version=\"1.0\"?><ListBucketResult><IsTruncated>false</IsTruncated>";
-    for (const auto &file : std::filesystem::directory_iterator(origin_.root + bucket + "/" + folder)) {
+    std::error_code missing;
+    for (const auto &file : std::filesystem::directory_iterator(origin_.root + bucket + "/" + folder, missing)) {
       xml += "<Contents><Key>" + folder + "/" + file.path().filename().string() + "</Key><ETag>\"1\"</ETag>";
       xml += "<Size>" + std::to_string(file.file_size()) + "</Size></Contents>";
     }
