@@ -16,7 +16,10 @@ pub fn validate_id(id: &str) -> Result<()> {
 
 /// The path under `root` of `name`, which is such a path already, or a whole URL.
 pub(super) fn relative(root: &Location, name: &str) -> Result<String> {
-    let Ok(url) = Location::parse(name) else { return Ok(name.to_owned()) };
+    if name.split_once("://").is_none_or(|(scheme, _)| scheme.contains('/')) {
+        return Ok(name.to_owned());
+    }
+    let url = Location::parse(name)?;
     if (url.scheme, &url.bucket) != (root.scheme, &root.bucket) {
         return Err(Status::Unsupported
             .error(format!("{url} is not in the bucket of {root}, and a rename cannot cross buckets")));

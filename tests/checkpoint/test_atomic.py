@@ -164,6 +164,7 @@ def test_a_save_that_does_not_add_up_is_not_published(mem, second, world_size, s
         ([Tensor("w", b"a", None, None, (1,))], {}, "INVALID.*dtype is NULL"),
         ([Tensor("w", b"a", None, "F32", (1,))], {}, "SIZE_MISMATCH.*'w'.*4 bytes"),
         ([Tensor("w", b"a", None, "U8", (2**40, 2**40))], {}, "INVALID.*overflows"),
+        ([Tensor("w", b"a", None, "U8", (1,) * 65)], {}, "INVALID.*64 dimensions"),
         ([part(3, 5)], {}, "INVALID.*3:5"),
         ([], {"rank": 2, "world_size": 2}, "INVALID.*rank is 2"),
         ([], {"world_size": 0}, "INVALID.*world_size is 0"),
@@ -175,6 +176,14 @@ def test_a_bad_save_is_refused_at_once(mem, tensors, arguments, cause):
     with pytest.raises(FerryError, match=cause):
         Checkpoint(mem).save(tensors=tensors, **{"generation": Checkpoint(mem).begin()} | arguments)
     assert mem.names() == []
+
+
+def test_a_rank_beyond_rank_0s_world_size_is_not_dropped(mem):
+    checkpoint = Checkpoint(mem)
+    generation = saved(checkpoint)
+    checkpoint.save(generation, [whole("other", b"a")], 1, 2).ok()
+    commit = checkpoint.commit(generation)
+    assert commit.wait() == "INVALID" and "rank 1 has saved too" in commit.errors[0]
 
 
 def test_a_prefix_that_starts_with_a_slash_stays_in_the_checkpoint(mem):

@@ -58,6 +58,17 @@ def test_a_folder_opens_with_or_without_its_index(fs):
         assert Tensors(fs, "m/").read() == Tensors(fs, f"m/{name}").read() == BYTES
 
 
+def test_an_index_beside_an_unsharded_file_is_ambiguous_unless_it_names_it(mem):
+    put_shards(mem, "")
+    single = safetensors_file([tensor("extra", "U8", 3)])
+    mem.put({"model.safetensors": single, "model.safetensors.index.json": b"\xef\xbb\xbf" + index(HOMES)})
+    with pytest.raises(FerryError, match="CONFLICT.*open one of the two by name"):
+        Tensors(mem)
+    assert Tensors(mem, "model.safetensors.index.json").read() == BYTES
+    mem.put({"model.safetensors.index.json": index(HOMES | {"extra": "model.safetensors"})})
+    assert Tensors(mem).list().keys() == {*BYTES, "extra"}
+
+
 def test_an_index_needs_no_right_to_list(proxied, proxy, direct):
     put_shards(direct, "")
     proxy.rule = lambda it: ("list-type" in it.path or it.fetch().status == 404) and it.fail(403, "AccessDenied")
@@ -176,6 +187,7 @@ DAMAGED = {
     "are reversed": with_header({"a": entry(4, 2, [2])}, bytes(6)),
     "needs 12 bytes": with_header({"a": entry(0, 6, [3], "F32")}, bytes(6)),
     "overflows": with_header({"a": entry(0, 0, [2**40, 2**40])}),
+    "more than 64 dimensions": with_header({"a": entry(0, 1, [1] * 65)}, b"x"),
     "not whole bytes": with_header({"a": entry(0, 1, [3], "F4")}, b"x"),
     "2 bytes before it": with_header({"a": entry(2, 6)}, bytes(6)),
     "last 2 bytes": with_header({"a": entry(0, 4)}, bytes(6)),
@@ -194,6 +206,7 @@ def test_a_damaged_header_is_named(mem, cause):
     [
         *((index({"a": file}), "not inside the index's folder") for file in ["../x.safetensors", "/x", "s3://b/x", ""]),
         (index({"none": "m-00001-of-00002.safetensors"}), "'none' is not in"),
+        (index({}), "names no tensors"),
         (b'{"weight_map": 3}', "index is malformed"),
     ],
 )

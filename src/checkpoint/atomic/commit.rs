@@ -124,6 +124,11 @@ impl Checkpoint {
                 "rank 0 saved with world_size {world_size}, but rank {rank} with {other}"
             )));
         }
+        if self.read(&self.object_in(generation, &receipt_name(world_size))?).await?.is_some() {
+            return Err(Error::invalid(format!(
+                "rank 0 saved with world_size {world_size}, but rank {world_size} has saved too"
+            )));
+        }
         let shards = receipts.into_values().flat_map(|receipt| receipt.shards).collect();
         Ok(Manifest::new(generation, world_size, metadata, shards))
     }

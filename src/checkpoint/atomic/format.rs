@@ -8,9 +8,9 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use crate::checkpoint::plan::Blocks;
-use crate::checkpoint::tensors::Slice;
 use crate::checkpoint::tensors::catalog::Expected;
 use crate::checkpoint::tensors::header::Metadata;
+use crate::checkpoint::tensors::{Slice, deserialize_shape};
 use crate::checkpoint::{corrupt, unique};
 use crate::runtime::units::{KIB, MIB};
 use crate::runtime::{Error, Result, Status};
@@ -77,6 +77,7 @@ impl From<Generation> for String {
 #[derive(Serialize, Deserialize)]
 pub struct Cut {
     /// Of the whole tensor.
+    #[serde(deserialize_with = "deserialize_shape")]
     pub shape: Vec<u64>,
     #[serde(flatten)]
     pub slice: Slice,

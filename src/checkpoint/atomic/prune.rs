@@ -29,7 +29,9 @@ pub fn prune(fs: Arc<Fs>, folder: &str, mut options: Options, submit: Submit) ->
             }
             // First, so that what a killed prune leaves behind does not pass for a checkpoint.
             archive.delete().await?;
-            checkpoint.remove(generation).await?;
+            if !checkpoint.remove(generation).await? {
+                continue;
+            }
             removed.push(Entry { name: generation.to_string().into(), kind: EntryKind::Deleted, ..Entry::default() });
         }
         job.set_output(Output::default().with_entries(removed));
@@ -54,7 +56,8 @@ impl Checkpoint {
         Ok(decided)
     }
 
-    async fn remove(&self, generation: Generation) -> Result<()> {
+    /// False if there was nothing to remove: some stores go on listing a folder that has been emptied.
+    async fn remove(&self, generation: Generation) -> Result<bool> {
         let (engine, priority, folder) =
             (&self.fs.engine, self.job.priority(), join(&self.folder, &generation.to_string()));
         if self.fs.location.scheme == Scheme::File {
@@ -65,11 +68,15 @@ impl Checkpoint {
                 Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::DirectoryNotEmpty) => Ok(()),
                 result => Ok(result?),
             });
-            return removed.await.map_err(|error| error.context(format_args!("remove {generation} of {}", self.url())));
+            return removed
+                .await
+                .map(|()| true)
+                .map_err(|error| error.context(format_args!("remove {generation} of {}", self.url())));
         }
         let objects =
             small::list(engine, join(&folder, ""), true, priority, |name| Some(engine.object(&name, priority))).await?;
+        let has_objects = !objects.is_empty();
         let work = objects.into_iter().map(|object| async move { object?.delete().await });
-        in_parallel(engine.window(), work, |()| {}).await
+        in_parallel(engine.window(), work, |()| {}).await.map(|()| has_objects)
     }
 }

@@ -16,6 +16,7 @@ use crate::store::file::check_relative;
 
 const SHARD_SUFFIX: &str = ".safetensors";
 const INDEX_SUFFIX: &str = ".safetensors.index.json";
+const BYTE_ORDER_MARK: &[u8] = b"\xef\xbb\xbf";
 
 #[derive(Deserialize)]
 struct Index {
@@ -47,7 +48,7 @@ impl Search<'_> {
             (Ok(Some(current)), _) => checkpoint.open_latest(current).await,
             (Err(error), index) if error.status != Status::Denied || index.is_err() => Err(error),
             (_, index) => match unless_missing(index)? {
-                Some(index) => self.indexed(&usual_index, index).await,
+                Some(index) => self.unrivalled(&usual_index, index).await,
                 None => self.listed(path).await,
             },
         }
@@ -57,11 +58,28 @@ impl Search<'_> {
         Ok(small::document(&self.fs.engine.object(path, self.job.priority())?, self.limit).await?.0)
     }
 
+    /// Refuses an index that has an unsharded copy beside it, since either could be left over from older weights.
+    async fn unrivalled(&self, path: &str, index: Vec<u8>) -> Result<Catalog> {
+        let single = path.trim_end_matches(".index.json");
+        let object = self.fs.engine.object(single, self.job.priority())?;
+        let (catalog, rival) = tokio::join!(self.indexed(path, index), object.stat());
+        let is_named = catalog.as_ref().is_ok_and(|catalog| catalog.shards.iter().any(|shard| shard.path == single));
+        match rival {
+            Err(error) if !matches!(error.status, Status::NotFound | Status::Denied) => Err(error),
+            Ok(_) if !is_named && catalog.is_ok() => Err(Status::Conflict
+                .error(format!("{} is not among the files of its index; open one of the two by name", object.url()))),
+            _ => catalog,
+        }
+    }
+
     async fn indexed(&self, path: &str, index: Vec<u8>) -> Result<Catalog> {
         let fault = |text: String| corrupt(format!("{}: {text:.600}", join(self.fs.scope.name(), path)));
-        let index: Index =
-            serde_json::from_slice(&index).map_err(|error| fault(format!("the index is malformed: {error}")))?;
+        let index: Index = serde_json::from_slice(index.strip_prefix(BYTE_ORDER_MARK).unwrap_or(&index))
+            .map_err(|error| fault(format!("the index is malformed: {error}")))?;
         let (folder, mut homes) = (path.rsplit_once('/').map_or("", |(folder, _)| folder), index.weight_map);
+        if homes.is_empty() {
+            return Err(fault("the index names no tensors".to_owned()));
+        }
         for file in homes.values_mut() {
             check_relative(file)
                 .map_err(|error| fault(format!("'{file:.200}' is not inside the index's folder: {error}")))?;
@@ -86,7 +104,7 @@ impl Search<'_> {
         let (indexes, files): (Vec<_>, Vec<_>) = names.into_iter().partition(|name| name.ends_with(INDEX_SUFFIX));
         let url = join(self.fs.scope.name(), folder);
         match (&indexes[..], absent_sibling(&files)) {
-            ([index], _) => self.indexed(index, self.document(index).await?).await,
+            ([index], _) => self.unrivalled(index, self.document(index).await?).await,
             _ if files.is_empty() => {
                 Err(Status::NotFound.error(format!("{url} holds no committed checkpoint and no {SHARD_SUFFIX} file")))
             }

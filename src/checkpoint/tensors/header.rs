@@ -4,12 +4,12 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::ops::Range;
 
-use safetensors::tensor::TensorInfo;
-use serde::Deserializer;
+use safetensors::Dtype;
 use serde::de::{self, MapAccess, Visitor};
+use serde::{Deserialize, Deserializer};
 use serde_json::{Map, json};
 
-use super::Form;
+use super::{Form, deserialize_shape};
 use crate::checkpoint::{corrupt, small};
 use crate::runtime::Result;
 
@@ -17,6 +17,14 @@ pub const METADATA: &str = "__metadata__";
 const LENGTH_BYTES: usize = 8;
 
 pub type Metadata = BTreeMap<String, String>;
+
+#[derive(Deserialize)]
+struct TensorInfo {
+    dtype: Dtype,
+    #[serde(deserialize_with = "deserialize_shape")]
+    shape: Vec<u64>,
+    data_offsets: (u64, u64),
+}
 
 pub struct Header {
     pub metadata: Metadata,
@@ -53,8 +61,8 @@ pub fn parse(bytes: &[u8], file_size: u64) -> Result<Header> {
     let (data_start, mut filled) = (bytes.len() as u64, 0);
     let mut tensors: Vec<(String, Form, u64)> = Vec::with_capacity(entries.len());
     for (name, TensorInfo { dtype, shape, data_offsets: (start, end) }) in entries {
-        let place = start as u64..end as u64;
-        let form = Form::new(dtype, shape.into_iter().map(|len| len as u64).collect()).map_err(|error| error.message);
+        let place = start..end;
+        let form = Form::new(dtype, shape).map_err(|error| error.message);
         let previous = tensors.last().map_or("", |(name, ..)| name);
         let form = form
             .and_then(|form| check_place(&place, form.size(), filled, file_size - data_start, previous).map(|()| form));
@@ -121,7 +129,7 @@ impl<'de> Visitor<'de> for Entries {
 
 #[cfg(test)]
 mod tests {
-    use safetensors::{Dtype, SafeTensors};
+    use safetensors::SafeTensors;
 
     use super::*;
 

@@ -11,7 +11,7 @@ use std::sync::Arc;
 use self::catalog::Catalog;
 pub use self::catalog::Tensor;
 use self::discover::Search;
-pub use self::shape::{Form, Slice, parse_dtype};
+pub use self::shape::{Form, Slice, deserialize_shape, parse_dtype};
 use super::atomic::Generation;
 use super::plan::{self, File, Layout, Piece};
 use super::{Opened, small, sub_scope};

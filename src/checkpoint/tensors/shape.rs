@@ -1,12 +1,17 @@
 //! The type and shape of a tensor, and slices of it.
 
+use std::fmt;
 use std::ops::Range;
 
 use safetensors::Dtype;
 use serde::de::value::StrDeserializer;
-use serde::{Deserialize, Serialize};
+use serde::de::{self, SeqAccess, Visitor};
+use serde::{Deserialize, Deserializer, Serialize};
 
 use crate::runtime::{Error, Result};
+
+/// As in NumPy and PyTorch.
+const MAX_DIMS: usize = 64;
 
 /// Positions `start` up to `stop` along `dim`, and all of every other dimension.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -29,8 +34,37 @@ pub fn parse_dtype(name: &str) -> Result<Dtype> {
         .map_err(|error| Error::invalid(format!("dtype: {:.400}", error.to_string())))
 }
 
+/// Stops at the limit, so that an endless shape takes no memory.
+pub fn deserialize_shape<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<u64>, D::Error> {
+    struct Lengths;
+
+    impl<'de> Visitor<'de> for Lengths {
+        type Value = Vec<u64>;
+
+        fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+            f.write_str("a list of lengths")
+        }
+
+        fn visit_seq<A: SeqAccess<'de>>(self, mut lengths: A) -> Result<Vec<u64>, A::Error> {
+            let mut shape = Vec::new();
+            while let Some(len) = lengths.next_element::<u64>()? {
+                if shape.len() == MAX_DIMS {
+                    return Err(de::Error::custom(format!("a shape has more than {MAX_DIMS} dimensions")));
+                }
+                shape.push(len);
+            }
+            Ok(shape)
+        }
+    }
+
+    from.deserialize_seq(Lengths)
+}
+
 impl Form {
     pub fn new(dtype: Dtype, shape: Vec<u64>) -> Result<Self> {
+        if shape.len() > MAX_DIMS {
+            return Err(Error::invalid(format!("its shape has more than {MAX_DIMS} dimensions")));
+        }
         match shape.iter().try_fold(dtype.bitsize() as u64, |bits, len| bits.checked_mul(*len)) {
             Some(bits) if bits.is_multiple_of(8) => Ok(Self { dtype, shape, size: bits / 8 }),
             Some(bits) => Err(Error::invalid(format!("its {bits} bits of {dtype} are not whole bytes"))),
