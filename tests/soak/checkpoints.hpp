@@ -5,6 +5,12 @@
 
 namespace soak {
 
+// A call on a stream throws once its filesystem is closed, and a file left in mem:// would pass for a leak.
+struct Finally {
+  ~Finally() { clean_up(); }
+  std::function<void()> clean_up;
+};
+
 inline bool write_stream(Caller &caller, const Fs &fs, const std::string &path, std::string_view content) {
   ferry::Writer writer(fs.handle, path);
   while (!content.empty()) {
@@ -52,12 +58,14 @@ inline void read_ranges(Caller &caller, const Fs &fs, const std::string &path, s
 inline void stream_a_file(Caller &caller, const Fs &fs, const Fs &steady) {
   const std::string draft = Caller::fresh_name(), path = Caller::fresh_name();
   const std::string_view content = payload(caller.random, caller.random.one_in(20) ? largest : caller.object_size());
+  const Finally finally{[&] {
+    for (const auto &name : {draft, path}) remove_file(caller, steady, name);
+  }};
   if (write_stream(caller, fs, draft, content) &&
       caller.run(fs, "rename", ferry_fs_rename, fs.c(), draft.c_str(), path.c_str())) {
     read_stream(caller, fs, path, content);
     read_ranges(caller, fs, path, content);
   }
-  for (const auto &name : {draft, path}) remove_file(caller, steady, name);
 }
 
 // A matrix of bytes that two ranks save, half of the rows each.
@@ -120,6 +128,7 @@ inline void load(Caller &caller, const Fs &fs, const std::string &folder, const 
 
 inline void checkpoint_twice(Caller &caller, const Fs &fs, const Fs &steady) {
   const std::string folder = Caller::fresh_name();
+  const Finally finally{[&] { remove_folder(caller, steady, folder); }};
   const Matrix older(caller.random), newer(caller.random);
   if (save(caller, fs, folder, older) && save(caller, fs, folder, newer)) {
     const char *options[] = {"keep=1", nullptr};
@@ -127,7 +136,6 @@ inline void checkpoint_twice(Caller &caller, const Fs &fs, const Fs &steady) {
     require(!pruned || pruned.entries().size() == 1, fs, "a prune did not remove just the older generation");
     load(caller, fs, folder, newer);
   }
-  remove_folder(caller, steady, folder);
 }
 
 }  // namespace soak
