@@ -16,7 +16,7 @@ def gets(files: Files) -> None:
     small = files.chunks(64 * KIB, 1024)
     with origin.nginx(files) as access:
         for size, chunks in large.items():
-            load = ONE_CORE | access | chunks | {"count": 4 * GIB // (size * MIB)}
+            load = ONE_CORE | access | chunks | {"count": 2 * GIB // (size * MIB)}
             plain, verified, peer = take_turns(
                 ferry(load | {"verify": "false"}), ferry(load | {"verify": "true"}), aws(load)
             )

@@ -19,7 +19,7 @@ def cipher_seconds_per_gib() -> float:
 
 def main() -> None:
     with origin.files() as files:
-        chunks = files.chunks(8 * MIB, DISTINCT_BYTES // (8 * MIB)) | {"count": 512, "verify": "true"}
+        chunks = files.chunks(8 * MIB, DISTINCT_BYTES // (8 * MIB)) | {"count": 256, "verify": "true"}
         with origin.nginx(files, tls=True) as access:
             load = ONE_CORE | access | chunks
             ours, peer = take_turns(ferry(load), aws(load))

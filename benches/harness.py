@@ -40,7 +40,7 @@ def figures(*command: Any, env: Mapping[str, Any] | None = None) -> Figures:
     return dict(json.loads(run(*command, env=env, timeout=600).stdout.splitlines()[-1]))
 
 
-def take_turns(*contenders: Callable[[], Figures], rounds: int = 5) -> list[Figures]:
+def take_turns(*contenders: Callable[[], Figures], rounds: int = 3) -> list[Figures]:
     """The median of each figure for each contender. They alternate, so that drift in the machine hits all alike."""
     samples = [[contender() for contender in contenders] for _ in range(rounds)]
     return [

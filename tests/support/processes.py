@@ -53,6 +53,8 @@ def eventually(condition: Callable[[], T], seconds: float = 30) -> T:
 class Server:
     """A child process that can be stopped and started again, and that dies with the thread that started it."""
 
+    inherited_fds: Sequence[int] = ()
+
     def __init__(self, command: Sequence[Any], ready: Callable[[], object], env: Mapping[str, str] | None = None):
         self.command, self.ready, self.env = [str(word) for word in command], ready, dict(env or {})
         self.log = tempfile.TemporaryFile()  # noqa: SIM115
@@ -66,6 +68,7 @@ class Server:
             stdout=self.log,
             stderr=self.log,
             start_new_session=True,
+            pass_fds=self.inherited_fds,
             preexec_fn=lambda: _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),
         )
         eventually(lambda: self.process.poll() is not None or self.ready(), 90)
