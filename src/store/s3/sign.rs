@@ -172,15 +172,17 @@ mod tests {
                 (0..8).map(|_| random.choice("a/. +%é~&=".chars().collect::<Vec<_>>()).unwrap()).collect();
             let query = random.choice(["", "?session", "?uploads=", "?b=%2F&a-b=1&a=2"]).unwrap();
             let uri = format!("https://host:9000/{}{query}", utf8_percent_encode(&key, ESCAPED_IN_KEYS));
-            let tag = random.choice(["\"tag\"", " two  words "]).unwrap();
-            let request = http::Request::put(uri).header("if-match", tag).body(()).unwrap().into_parts().0;
+            // SigV4 signs a run of spaces as one, which reqsign leaves to its caller.
+            let tags = random.choice([["\"tag\""; 2], ["two words", " two  words "]]).unwrap();
+            let [mut theirs, mut ours] =
+                tags.map(|tag| http::Request::put(&uri).header("if-match", tag).body(()).unwrap().into_parts().0);
             let credential = Credential {
                 access_key_id: "id".to_owned(),
                 secret_access_key: random.choice(["one", "two"]).unwrap().to_owned(),
                 session_token: random.bool().then(|| "token".to_owned()),
                 expires_in: None,
             };
-            let (signer, mut theirs, mut ours) = (random.choice(&signers).unwrap(), request.clone(), request);
+            let signer = random.choice(&signers).unwrap();
             let reference = RequestSigner::new(signer.service, &signer.region);
             let before = Timestamp::now().as_second();
             reference.sign_request(&context, &mut theirs, Some(&credential), None).now_or_never().unwrap().unwrap();
