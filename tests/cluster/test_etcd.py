@@ -317,13 +317,13 @@ def test_tls_with_client_certificates_and_a_password(runtime, tmp_path, authorit
         wrong = Cluster(runtime, etcd.url, user="ferry", password="wr0ng", **tls).get("ours/k")
         assert wrong.wait() == "DENIED" and "wr0ng" not in wrong.errors[0]
 
-        # Tokens live in the member's memory, so a restart ends them just as their TTL does.
+        # A member that restarts may replay a login from its log, so the token can still be good for a moment.
         logins = runtime.metric("ferry_cluster_etcd_logins_total")
         etcd.restart()
+        eventually(logs_in_after_a_rest)
         store.set("ours/later", "v", 600).ok()
         store.expire("ours/later", 600).ok()
         assert watch.batch() == [("SET", "ours/later", "v")]
-        assert runtime.metric("ferry_cluster_etcd_logins_total") > logins
 
 
 def worker_program(url, port):
