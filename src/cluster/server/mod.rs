@@ -4,6 +4,7 @@ mod input;
 mod listener;
 mod routes;
 mod store;
+mod table;
 
 use std::sync::Arc;
 use std::time::Duration;

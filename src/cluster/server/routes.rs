@@ -15,7 +15,8 @@ use http_body_util::{BodyExt, LengthLimitError, Limited};
 use serde::{Serialize, Serializer};
 
 use super::input::{self, Query, SetBody};
-use super::store::{Store, Text};
+use super::store::Store;
+use super::table::Text;
 use crate::cluster::backend::Position;
 use crate::cluster::protocol::{Update, WATCH_PATH};
 use crate::runtime::units::format_size;

@@ -3,10 +3,8 @@
 //! Every operation first removes the keys that are due, so an expired key is absent for all of them at once. Deadlines
 //! are kept in order, so that costs nothing for the keys that stay.
 
-use std::collections::btree_map::Entry as Slot;
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeSet, VecDeque};
 use std::convert::Infallible;
-use std::ops::Bound;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -14,15 +12,13 @@ use async_trait::async_trait;
 use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::{Notify, oneshot};
 
+use super::table::{RowId, Table, Text};
 use crate::cluster::backend::{Backend, Blob, Listing, Position, Write};
 use crate::cluster::feed::{Feed, weight};
 use crate::cluster::protocol::Update;
 use crate::runtime::metrics::{Counter, Gauge, Metrics};
 use crate::runtime::units::{GIB, MIB, TIB, format_size};
 use crate::runtime::{Options, Result, Status};
-
-pub type Text = Arc<str>;
-type Deadlines = BTreeSet<(Instant, Text)>;
 
 struct Item {
     value: Text,
@@ -36,8 +32,8 @@ struct Poller {
 }
 
 struct State {
-    items: BTreeMap<Text, Item>,
-    deadlines: Deadlines,
+    items: Table<Item>,
+    deadlines: BTreeSet<(Instant, RowId)>,
     bytes: u64,
     /// The number of changes so far. The last of them is at the back of `history`.
     revision: u64,
@@ -63,7 +59,7 @@ pub struct Store {
 impl Store {
     pub fn new(options: &mut Options, metrics: &Metrics) -> Result<Self> {
         let state = State {
-            items: BTreeMap::new(),
+            items: Table::new(),
             deadlines: BTreeSet::new(),
             bytes: 0,
             revision: 0,
@@ -97,46 +93,46 @@ impl Store {
     }
 
     pub fn write(&self, write: Write) -> Result<bool> {
-        let (key, value) = (Text::from(write.key), Text::from(write.value));
+        let value = Text::from(write.value);
         let state = &mut *self.lock();
-        let is_full = state.items.len() >= self.max_keys;
-        let slot = state.items.entry(key);
-        let freed = match &slot {
-            Slot::Occupied(_) if write.create_only => return Ok(false),
-            Slot::Occupied(old) => size(write.key, &old.get().value),
-            Slot::Vacant(_) if is_full => {
+        let found = state.items.find(write.key);
+        let freed = match found {
+            Some(_) if write.create_only => return Ok(false),
+            Some(row) => size(write.key, &state.items[row].value),
+            None if state.items.len() >= self.max_keys => {
                 return Err(Status::Busy.error(format!("the store has {} keys (option max_keys)", self.max_keys)));
             }
-            Slot::Vacant(_) => 0,
+            None => 0,
         };
         let growth = size(write.key, write.value) - freed;
         if state.bytes.saturating_add_signed(growth) > self.max_bytes {
             let limit = format_size(self.max_bytes);
             return Err(Status::Busy.error(format!("the store would hold more than {limit} (option max_bytes)")));
         }
-        let (key, is_new) = (slot.key().clone(), matches!(slot, Slot::Vacant(_)));
-        let item = slot.or_insert_with(|| Item { value: value.clone(), deadline: None });
-        self.set_deadline(&mut state.deadlines, &key, item, write.ttl);
-        if is_new || item.value != value {
-            item.value = value.clone();
-            state.account(is_new.into(), growth);
-            state.publish(key, Some(value));
+        let row = found
+            .unwrap_or_else(|| state.items.insert(write.key.into(), Item { value: value.clone(), deadline: None }));
+        self.set_deadline(state, row, write.ttl);
+        if found.is_none() || state.items[row].value != value {
+            state.items[row].value = value.clone();
+            state.account(found.is_none().into(), growth);
+            state.publish(state.items.key(row).clone(), Some(value));
         }
         Ok(true)
     }
 
     pub fn read(&self, key: &str) -> Option<Text> {
-        self.lock().items.get(key).map(|item| item.value.clone())
+        let state = self.lock();
+        state.items.find(key).map(|row| state.items[row].value.clone())
     }
 
     pub fn remove(&self, key: &str) -> bool {
-        self.lock().remove(key)
+        let mut state = self.lock();
+        state.items.find(key).map(|row| state.remove(row)).is_some()
     }
 
     pub fn refresh(&self, key: &str, ttl: Duration) -> bool {
-        let state = &mut *self.lock();
-        let found = state.items.range_mut::<str, _>((Bound::Included(key), Bound::Included(key))).next();
-        found.map(|(key, item)| self.set_deadline(&mut state.deadlines, key, item, Some(ttl))).is_some()
+        let mut state = self.lock();
+        state.items.find(key).map(|row| self.set_deadline(&mut state, row, Some(ttl))).is_some()
     }
 
     /// In key order.
@@ -179,41 +175,40 @@ impl Store {
     fn lock(&self) -> MutexGuard<'_, State> {
         let mut state = self.state.lock();
         let now = Instant::now();
-        while let Some((_, key)) = state.deadlines.first().filter(|(deadline, _)| *deadline <= now) {
-            let key = key.clone();
-            state.remove(&key);
+        while let Some(due) = state.deadlines.first().filter(|(deadline, _)| *deadline <= now) {
+            let row = due.1;
+            state.deadlines.pop_first();
+            state.items[row].deadline = None;
+            state.remove(row);
             self.expired.inc();
         }
         state
     }
 
-    fn set_deadline(&self, deadlines: &mut Deadlines, key: &Text, item: &mut Item, ttl: Option<Duration>) {
+    fn set_deadline(&self, state: &mut State, row: RowId, ttl: Option<Duration>) {
         let deadline = ttl.map(|ttl| Instant::now() + ttl);
-        if deadline.is_some_and(|new| deadlines.first().is_none_or(|(first, _)| new < *first)) {
+        if deadline.is_some_and(|new| state.deadlines.first().is_none_or(|(first, _)| new < *first)) {
             self.earlier_deadline.notify_one();
         }
-        if let Some(old) = std::mem::replace(&mut item.deadline, deadline) {
-            deadlines.remove(&(old, key.clone()));
+        if let Some(old) = std::mem::replace(&mut state.items[row].deadline, deadline) {
+            state.deadlines.remove(&(old, row));
         }
-        deadlines.extend(deadline.map(|deadline| (deadline, key.clone())));
+        state.deadlines.extend(deadline.map(|deadline| (deadline, row)));
     }
 }
 
 impl State {
     fn under<'a>(&'a self, prefix: &'a str) -> impl Iterator<Item = (Text, Text)> + 'a {
-        (self.items.range::<str, _>((Bound::Included(prefix), Bound::Unbounded)))
-            .take_while(move |(key, _)| key.starts_with(prefix))
-            .map(|(key, item)| (key.clone(), item.value.clone()))
+        self.items.under(prefix).map(|(key, item)| (key.clone(), item.value.clone()))
     }
 
-    fn remove(&mut self, key: &str) -> bool {
-        let Some((key, item)) = self.items.remove_entry(key) else { return false };
+    fn remove(&mut self, row: RowId) {
+        let (key, item) = self.items.remove(row);
         if let Some(deadline) = item.deadline {
-            self.deadlines.remove(&(deadline, key.clone()));
+            self.deadlines.remove(&(deadline, row));
         }
         self.account(-1, -size(&key, &item.value));
         self.publish(key, None);
-        true
     }
 
     fn account(&mut self, keys: i64, bytes: i64) {
