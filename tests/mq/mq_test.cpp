@@ -72,6 +72,27 @@ TEST(mq_a_cache_key_reaches_its_handler) {
   }
 }
 
+TEST(mq_a_deferred_call_is_answered_from_a_kv_callback) {
+  Pair pair;
+  ferry::Kv kv(pair.runtime, "mem://deferred");
+  std::string chunk = "cached bytes";
+  kv.put({{"present", {ferry::host(chunk.data(), chunk.size())}}}).check();
+  pair.server.add_deferred("load", 1, [&](const Frames &payloads, const ferry::MqReply &reply) {
+    auto into = std::make_shared<std::string>(chunk.size(), '\0');
+    auto answer = [reply, into](ferry::RequestView done) {
+      done.status() == FERRY_OK ? reply.send(*into) : reply.fail(done.status(), "no such chunk");
+    };
+    kv.get({{std::string(payloads[0]), {ferry::host(into->data(), into->size())}}}, ferry::Submit().on_done(answer))
+        .detach();
+  });
+  pair.server.start();
+  ferry::Request hit = pair.client.call("load", {"present"}), miss = pair.client.call("load", {"absent"});
+  CHECK_STATUS(hit.wait(), FERRY_OK);
+  CHECK(hit.data() == chunk);
+  CHECK_STATUS(miss.wait(), FERRY_NOT_FOUND);
+  pair.server.close();
+}
+
 TEST(mq_an_exception_fails_the_call_with_its_text) {
   Pair pair;
   pair.server.add_pool("pool", 1);

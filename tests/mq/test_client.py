@@ -129,6 +129,13 @@ def test_a_server_that_stops_reading_bounds_memory_and_blocks_nothing(stage):
     assert first.ok().data == b"answer"
 
 
+def test_a_server_that_takes_no_bytes_is_given_up_after_dead_after(stage):
+    client = stage.client(stage.raw(rcvhwm=1, rcvbuf=4096), dead_after="500ms", timeout="none")
+    calls = [client.call("fill", b"x" * (1 << 16)) for _ in range(64)]
+    assert calls[0].wait() == "UNAVAILABLE"
+    assert "the connection ended" in calls[0].errors[0]
+
+
 def test_calls_that_libzmq_has_no_room_for_follow_in_order(stage):
     server = stage.raw(rcvhwm=1, rcvbuf=4096)
     client, filler = stage.client(server), b"x" * 1000
