@@ -7,12 +7,11 @@ import origin
 from bench_kv import DISTINCT_BYTES, ONE_CORE, PEER
 from harness import report, take_turns
 from origin import GIB, MIB, aws, ferry
-from support import tools
 from support.processes import run
 
 
 def cipher_seconds_per_gib() -> float:
-    openssl = tools.conda("nginx", "nginx=1.31.1") / "bin" / "openssl"
+    openssl = origin.openssl_prefix() / "bin" / "openssl"
     speed = run(openssl, "speed", "-mr", "-seconds", 1, "-bytes", 16384, "-decrypt", "-evp", "aes-128-gcm").stdout
     return GIB / float(re.findall(r"^\+F:.*:([\d.]+)$", speed, re.MULTILINE)[0])
 
@@ -20,13 +19,16 @@ def cipher_seconds_per_gib() -> float:
 def main() -> None:
     with origin.files() as files:
         chunks = files.chunks(8 * MIB, DISTINCT_BYTES // (8 * MIB)) | {"count": 256, "verify": "true"}
-        with origin.nginx(files, tls=True) as access:
-            load = ONE_CORE | access | chunks
-            ours, peer = take_turns(ferry(load), aws(load))
-        case = "GET 8 MiB over TLS, verified"
-        report(case, "CPU s/GiB", ours["cpu_per_gib"], PEER, peer["cpu_per_gib"], at_most=0.7)
-        report(case, "GiB/s", ours["gib_per_s"], PEER, peer["gib_per_s"])
-        print(f"  the client's core was busy: Ferry {ours['busy']:.0%}, {PEER} {peer['busy']:.0%}")
+        for case, server in (
+            ("GET 8 MiB over TLS from nginx, verified", origin.nginx(files, tls=True)),
+            ("GET 8 MiB over TLS, verified", origin.fast_tls(files)),
+        ):
+            with server as access:
+                load = ONE_CORE | access | chunks
+                ours, peer = take_turns(ferry(load), aws(load))
+            report(case, "CPU s/GiB", ours["cpu_per_gib"], PEER, peer["cpu_per_gib"], at_most=0.7)
+            report(case, "GiB/s", ours["gib_per_s"], PEER, peer["gib_per_s"])
+            print(f"  the client's core was busy: Ferry {ours['busy']:.0%}, {PEER} {peer['busy']:.0%}")
         print(f"  AES-128-GCM alone: {cipher_seconds_per_gib():.3f} CPU s/GiB")
 
         # The origin needs about as many cores as the client.
@@ -34,7 +36,7 @@ def main() -> None:
         if most < 2:
             print("  scaling over I/O threads needs at least 4 cores, and was not measured")
             return
-        with origin.nginx(files, tls=True, workers=most) as access:
+        with origin.fast_tls(files, cores=most) as access:
             for threads in (count for count in (1, 2, 4, 8, 16) if count <= most):
                 load = access | chunks | {"io_threads": threads, "in_flight": 64, "memory": GIB}
                 [scaled] = take_turns(ferry(load), rounds=3)

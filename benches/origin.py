@@ -7,7 +7,7 @@ import sys
 import tempfile
 import urllib.request
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -57,26 +57,41 @@ def _access(endpoint: str) -> Arguments:
 
 
 @contextmanager
-def nginx(served: Files, tls: bool = False, workers: int = 1) -> Iterator[Arguments]:
+def nginx(served: Files, tls: bool = False) -> Iterator[Arguments]:
     """Serves the objects that exist now, as fast as it can. Yields the arguments that reach it."""
     port, folder = free_port(), served.root.parent / "nginx"
     checksums = "".join(f"/{BUCKET}/{path.stem} {path.read_text()};\n" for path in served.bucket.glob("*.crc"))
     access = _access(f"{'https' if tls else 'http'}://{'localhost' if tls else '127.0.0.1'}:{port}")
-    listen = f"listen 127.0.0.1:{port} reuseport;"
+    listen = f"listen 127.0.0.1:{port};"
     if tls:
         authority = Authority(folder)
         certificate, key = authority.issue("origin", "localhost")
         access["ca_bundle"] = authority.bundle
         # The cipher that S3 picks.
-        listen = f"""listen 127.0.0.1:{port} reuseport ssl; ssl_certificate {certificate}; ssl_certificate_key {key};
+        listen = f"""listen 127.0.0.1:{port} ssl; ssl_certificate {certificate}; ssl_certificate_key {key};
             ssl_protocols TLSv1.3; ssl_conf_command Ciphersuites TLS_AES_128_GCM_SHA256; ssl_buffer_size 256k;
             output_buffers 2 256k;"""
     servers = f"""map_hash_max_size 65536; map_hash_bucket_size 256; map $uri $checksum {{ {checksums} }}
         server {{ {listen} root {served.root}; add_header x-amz-meta-ferry-crc $checksum; }}"""
-    with ExitStack() as running:
-        for cpu in sorted(os.sched_getaffinity(0))[:workers]:
-            running.enter_context(Nginx(folder, port, servers, cpus=[cpu]))
+    with Nginx(folder, port, servers, cpus=[ORIGIN_CPU]):
         yield access
+
+
+@contextmanager
+def fast_tls(served: Files, cores: int = 1) -> Iterator[Arguments]:
+    """Serves over TLS with less CPU than nginx, which makes a system call for each record."""
+    port, authority = free_port(), Authority(served.root.parent / "tls")
+    certificate, key = authority.issue("origin", "localhost")
+    prefix = openssl_prefix()
+    flags = [f"-isystem{prefix}/include", f"-L{prefix}/lib", f"-Wl,-rpath,{prefix}/lib", "-lssl", "-lcrypto"]
+    settings = {"root": served.root, "port": port, "certificate": certificate, "key": key, "congestion": "reno"}
+    with Server([compile_program("kv/tls_origin.cpp", *flags), *words(settings)], lambda: accepts(port)) as server:
+        os.sched_setaffinity(server.process.pid, sorted(os.sched_getaffinity(0))[:cores])
+        yield _access(f"https://localhost:{port}") | {"ca_bundle": authority.bundle}
+
+
+def openssl_prefix() -> Path:
+    return tools.conda("nginx", "nginx=1.31.1")
 
 
 @contextmanager

@@ -1,162 +1,23 @@
-// An origin with the shape of real S3: a wait before the first byte, a cap on each connection, and now and then a stall.
-// It serves and lists the files under `root`, and accepts uploads only to drop them. GET /requests counts the others.
-#include <arpa/inet.h>
-#include <fcntl.h>
-#include <netinet/tcp.h>
+// The origin of origin.hpp over plain TCP.
 #include <sys/sendfile.h>
-#include <sys/stat.h>
-#include <unistd.h>
 
-#include <csignal>
-#include <filesystem>
-#include <mutex>
-#include <random>
-#include <sstream>
-#include <thread>
-
-#include "load.hpp"
+#include "origin.hpp"
 
 namespace {
 
-using Clock = std::chrono::steady_clock;
-constexpr size_t kBurst = 256 << 10;
-
-struct Origin {
-  std::string root;
-  std::chrono::milliseconds latency;
-  double bytes_per_second;
-  size_t stall_one_in;
-  std::atomic<size_t> requests{0};
-  std::mutex lock{};
-  std::mt19937 random{1};
-
-  bool stalls() {
-    std::lock_guard guard(lock);
-    return stall_one_in != 0 && random() % stall_one_in == 0;
-  }
-};
-
-// The text after `name` in `text`, up to one of `ends`.
-std::string after(const std::string &text, const std::string &name, const char *ends) {
-  const char *found = strcasestr(text.c_str(), name.c_str());
-  return found ? std::string(found + name.size(), std::strcspn(found + name.size(), ends)) : "";
-}
-
-class Connection {
+class Plain {
  public:
-  Connection(Origin &origin, int socket) : origin_(origin), socket_(socket) {}
-  ~Connection() { close(socket_); }
+  explicit Plain(int socket) : socket_(socket) {}
 
-  bool serve_one() {
-    size_t end;
-    while ((end = input_.find("\r\n\r\n")) == std::string::npos) {
-      char buffer[4096];
-      ssize_t count = read(socket_, buffer, sizeof buffer);
-      if (count <= 0) return false;
-      input_.append(buffer, count);
-    }
-    std::string head = input_.substr(0, end + 2), method, target;
-    input_.erase(0, end + 4);
-    std::istringstream(head) >> method >> target;
-    // The AWS SDK for C++ sends the whole URL.
-    if (target.rfind("http://", 0) == 0) target.erase(0, target.find('/', 7));
-    if (target == "/requests") return reply("200 OK", std::to_string(origin_.requests));
-
-    ++origin_.requests;
-    if (!drop_body(std::atoll(after(head, "\ncontent-length:", "\r").c_str()))) return false;
-    std::this_thread::sleep_for(origin_.latency + std::chrono::seconds(origin_.stalls()));
-    if (target.find("list-type=2") != std::string::npos) return list(target);
-    if (method == "GET" || method == "HEAD") return get(origin_.root + target, head, method == "GET");
-    if (method != "POST") return reply("200 OK", "");
-    std::string root = target.find("uploadId") == std::string::npos ? "Initiate" : "Complete";
-    root += "MultipartUploadResult";
-    return reply("200 OK", "<?xml version=\"1.0\"?><" + root + "><UploadId>1</UploadId></" + root + ">");
-  }
+  ssize_t receive(char *buffer, size_t most) { return read(socket_, buffer, most); }
+  ssize_t drop(char *buffer, size_t most) { return recv(socket_, buffer, most, MSG_TRUNC); }
+  bool send(const std::string &text) { return write(socket_, text.data(), text.size()) == ssize_t(text.size()); }
+  ssize_t send_file(int file, off_t &offset, size_t most) { return sendfile(socket_, file, &offset, most); }
 
  private:
-  bool send_head(const std::string &status, size_t length, const std::string &more, int flags) {
-    std::string head = "HTTP/1.1 " + status + "\r\nETag: \"1\"\r\nContent-Length: " + std::to_string(length) + "\r\n";
-    head += more + "\r\n";
-    return send(socket_, head.data(), head.size(), flags) == ssize_t(head.size());
-  }
-
-  bool reply(const std::string &status, const std::string &body) {
-    return send_head(status, body.size(), "", 0) && write(socket_, body.data(), body.size()) == ssize_t(body.size());
-  }
-
-  // Moves `size` bytes with move(at most), never ahead of the cap.
-  template <class Move>
-  bool paced(size_t size, Move move) {
-    auto began = Clock::now();
-    for (size_t moved = 0; moved < size;) {
-      ssize_t count = move(std::min(kBurst, size - moved));
-      if (count <= 0) return false;
-      moved += count;
-      std::this_thread::sleep_until(began + std::chrono::duration<double>(moved / origin_.bytes_per_second));
-    }
-    return true;
-  }
-
-  bool drop_body(size_t size) {
-    size_t buffered = std::min(size, input_.size());
-    input_.erase(0, buffered);
-    std::vector<char> unused(size ? kBurst : 0);
-    return paced(size - buffered, [&](size_t most) { return recv(socket_, unused.data(), most, MSG_TRUNC); });
-  }
-
-  bool get(const std::string &path, const std::string &head, bool with_body) {
-    std::unique_ptr<FILE, int (*)(FILE *)> file(std::fopen(path.c_str(), "r"), std::fclose);
-    if (!file) return reply("404 Not Found", "");
-    long size = std::filesystem::file_size(path), first = 0, last = size - 1;
-    bool is_range = std::sscanf(after(head, "\nrange: bytes=", "\r").c_str(), "%ld-%ld", &first, &last) > 0;
-    last = std::min(last, size - 1);
-    std::string more, checksum;
-    if (is_range) {
-      more = "Content-Range: bytes " + std::to_string(first) + "-" + std::to_string(last) + "/" + std::to_string(size);
-      more += "\r\n";
-    }
-    if (std::ifstream(path + ".crc") >> checksum) more += "x-amz-meta-ferry-crc: " + checksum + "\r\n";
-    size_t length = last + 1 - first;
-    if (!send_head(is_range ? "206 Partial Content" : "200 OK", length, more, 0)) return false;
-    off_t offset = first;
-    return !with_body || paced(length, [&](size_t most) { return sendfile(socket_, fileno(file.get()), &offset, most); });
-  }
-
-  // One page with the files of one folder, which is all that a flat model needs.
-  bool list(const std::string &target) {
-    std::string folder = after(target, "prefix=", "%&"), bucket = target.substr(0, target.find_first_of("/?", 1));
-    std::string xml = "<?xml version=\"1.0\"?><ListBucketResult><IsTruncated>false</IsTruncated>";
-    std::error_code missing;
-    for (const auto &file : std::filesystem::directory_iterator(origin_.root + bucket + "/" + folder, missing)) {
-      xml += "<Contents><Key>" + folder + "/" + file.path().filename().string() + "</Key><ETag>\"1\"</ETag>";
-      xml += "<Size>" + std::to_string(file.file_size()) + "</Size></Contents>";
-    }
-    return reply("200 OK", xml + "</ListBucketResult>");
-  }
-
-  Origin &origin_;
   int socket_;
-  std::string input_;
 };
 
 }  // namespace
 
-int main(int argc, char **argv) {
-  load::Args args(argc, argv);
-  Origin origin{args.text("root"), std::chrono::milliseconds(args.number("latency_ms")),
-                double(args.number("bytes_per_second")), args.number("stall_one_in", 0)};
-  std::signal(SIGPIPE, SIG_IGN);
-  sockaddr_in address{AF_INET, htons(args.number("port")), {htonl(INADDR_LOOPBACK)}, {}};
-  int listener = socket(AF_INET, SOCK_STREAM, 0), on = 1;
-  setsockopt(listener, IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
-  if (bind(listener, reinterpret_cast<sockaddr *>(&address), sizeof address) != 0 || listen(listener, 1024) != 0) {
-    load::die("cannot listen");
-  }
-  for (int accepted; (accepted = accept(listener, nullptr, nullptr)) >= 0;) {
-    std::thread([&origin, accepted] {
-      Connection connection(origin, accepted);
-      while (connection.serve_one()) {
-      }
-    }).detach();
-  }
-}
+int main(int argc, char **argv) { origin::serve<Plain>(load::Args(argc, argv)); }
