@@ -54,6 +54,8 @@ pub struct Shared {
     pub memory: Arc<Gate>,
     /// Bytes of pinned memory for staging device transfers.
     pub pinned_pool: u64,
+    /// Bytes a second that bulk transfers may move while they give way.
+    pub bulk_rate: u64,
     max_requests: usize,
     slots: Arc<Semaphore>,
     usage: usage::Usage,
@@ -82,6 +84,7 @@ impl Runtime {
         let max_requests = options.count("max_requests", 65536, 1..=1 << 24)?;
         let memory_budget = options.size("memory_budget", 256 * MIB, MIB..=TIB)?;
         let pinned_pool = options.size("pinned_pool", 64 * MIB, 256 * KIB..=TIB)?;
+        let bulk_rate = options.size("bulk_rate", 512 * MIB, MIB..=TIB)?;
         options.finish()?;
 
         fork::claim();
@@ -96,6 +99,7 @@ impl Runtime {
             dispatcher: dispatch::Dispatcher::start(callback_threads)?,
             memory: Gate::new(memory_budget, &metrics, "memory"),
             pinned_pool,
+            bulk_rate,
             max_requests,
             slots: Arc::new(Semaphore::new(max_requests)),
             usage: usage::Usage::new(&metrics),

@@ -3,6 +3,7 @@
 mod checksum;
 mod copy;
 mod hedge;
+mod pace;
 mod read;
 mod retry;
 mod throttle;
@@ -13,11 +14,13 @@ use std::sync::Arc;
 
 pub use self::checksum::Crc;
 use self::hedge::Hedger;
+use self::pace::{Pacer, RightOfWay};
 pub use self::read::Read;
 use self::retry::Policy;
 use self::throttle::Connections;
 pub use self::upload::Upload;
 pub use self::write::Write;
+use crate::runtime::codes::{FERRY_PRIORITY_BULK, FERRY_PRIORITY_GET};
 use crate::runtime::units::MIB;
 use crate::runtime::{Error, Options, Result, Scope};
 use crate::store::{self, List, Location, MAX_KEY_BYTES, MAX_PART, Meta, Page, Store};
@@ -34,6 +37,8 @@ pub struct Engine {
     connections: Connections,
     policy: Policy,
     hedger: Hedger,
+    /// Only a store on the network has one.
+    pacer: Option<Arc<Pacer>>,
 }
 
 impl Engine {
@@ -48,6 +53,7 @@ impl Engine {
             connections: Connections::new(options.count("max_connections", 64, 1..=10_000)?, metrics),
             policy: Policy::new(scope, options)?,
             hedger: Hedger::new(options.flag("hedge", true)? && store.is_remote(), metrics),
+            pacer: store.is_remote().then(|| Pacer::of(scope.runtime())),
             store,
         }))
     }
@@ -131,6 +137,16 @@ impl Object {
     /// One read of one byte, with no retry and no wait for a connection: a test of the store, not of the object.
     pub async fn probe(&self) -> Result<()> {
         self.named("probe", self.store().get(&self.path, 0..1, None).await.map(drop))
+    }
+
+    /// Slows the runtime's bulk work until the result is dropped, unless this is less urgent than a get.
+    pub fn right_of_way(&self) -> Option<RightOfWay<'_>> {
+        self.engine.pacer.as_deref().filter(|_| self.priority <= FERRY_PRIORITY_GET).map(Pacer::claim)
+    }
+
+    /// What the frames of this transfer must wait for, if it is bulk work.
+    fn pacer(&self) -> Option<&Arc<Pacer>> {
+        self.engine.pacer.as_ref().filter(|_| self.priority >= FERRY_PRIORITY_BULK)
     }
 
     fn store(&self) -> &dyn Store {

@@ -200,6 +200,9 @@ impl Plan {
                 part.writer.write(frame).await?;
                 part.left.start += wanted.end - wanted.start;
             }
+            if let Some(pacer) = object.pacer() {
+                pacer.pass(len).await;
+            }
             turn.spend(len).await;
         }
         Ok(())

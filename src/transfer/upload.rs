@@ -12,7 +12,6 @@ use tokio::sync::oneshot;
 use tokio::time::timeout;
 
 use super::Object;
-use super::write::payload;
 use crate::memory::Source;
 use crate::runtime::codes::FERRY_PRIORITY_LOOKUP;
 use crate::runtime::{Guard, Job, Result, Status};
@@ -72,7 +71,8 @@ impl Upload {
 
     /// Sends `range` of `source` as the part that starts at `offset` in the object. Indexes count from 0.
     pub async fn put_part(&self, index: usize, offset: u64, source: &dyn Source, range: Range<u64>) -> Result<()> {
-        let tag = self.object.retrying(|| self.upload.put_part(index, offset, payload(source, range.clone()))).await;
+        let payload = || self.object.payload(source, range.clone());
+        let tag = self.object.retrying(|| self.upload.put_part(index, offset, payload())).await;
         self.parts.lock().insert(index, (range.end - range.start, self.object.named("put", tag)?));
         Ok(())
     }

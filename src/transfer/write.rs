@@ -3,6 +3,9 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use bytes::Bytes;
+use futures_util::StreamExt;
+
 use super::{Crc, Object};
 use crate::memory::{Source, pieces};
 use crate::runtime::units::format_size;
@@ -34,7 +37,9 @@ impl Object {
         let put = Put { checksum, condition: write.condition, durable: write.durable };
         // Below two whole parts, the two extra round trips of a multipart upload cost more than it saves.
         if write.single || size < (2 * self.engine.part_size).min(MAX_PART) {
-            return self.publish(size, &put, || self.store().put(&self.path, payload(&*source, 0..size), &put)).await;
+            return self
+                .publish(size, &put, || self.store().put(&self.path, self.payload(&*source, 0..size), &put))
+                .await;
         }
 
         let upload = Arc::new(self.begin_upload(put, job.guard()).await?.delaying(job));
@@ -74,8 +79,17 @@ impl Object {
         }
         self.named("put", result)
     }
-}
 
-pub(super) fn payload(source: &dyn Source, range: Range<u64>) -> Payload {
-    Payload { len: range.end - range.start, frames: source.read(range) }
+    pub(super) fn payload(&self, source: &dyn Source, range: Range<u64>) -> Payload {
+        let (len, frames) = (range.end - range.start, source.read(range));
+        let Some(pacer) = self.pacer().cloned() else { return Payload { len, frames } };
+        let paced = frames.then(move |frame| {
+            let pacer = pacer.clone();
+            async move {
+                pacer.pass(frame.as_ref().map_or(0, Bytes::len)).await;
+                frame
+            }
+        });
+        Payload { len, frames: paced.boxed() }
+    }
 }
