@@ -27,6 +27,7 @@ const BATCH: u64 = FRAME;
 const BATCH_WAIT: Duration = Duration::from_millis(50);
 /// More than TLS can have taken from the socket and not yet passed on.
 const UNSEEN: u64 = 64 << 10;
+const LARGEST_SEGMENT: u64 = 64 << 10;
 
 pub(super) struct Connection {
     sender: http1::SendRequest<Payload>,
@@ -79,11 +80,22 @@ impl Connection {
 
     /// While it is on, the kernel wakes us only when `BATCH` bytes have arrived, not for each packet or TLS record.
     fn set_batching(&mut self, on: bool) {
-        if self.driver.is_some() && std::mem::replace(&mut self.batching, on) != on {
-            let bytes = if on { BATCH as libc::c_int } else { 1 };
-            let (value, len) = ((&raw const bytes).cast(), size_of_val(&bytes) as libc::socklen_t);
+        if std::mem::replace(&mut self.batching, on) != on {
+            self.set_option(libc::SOL_SOCKET, libc::SO_RCVLOWAT, if on { BATCH as libc::c_int } else { 1 });
+        }
+    }
+
+    /// Under Nagle's rule a server holds back a body's last bytes until the others are acknowledged, and the kernel
+    /// would put that off for 40 ms.
+    fn acknowledge_now(&self) {
+        self.set_option(libc::IPPROTO_TCP, libc::TCP_QUICKACK, 1);
+    }
+
+    fn set_option(&self, level: libc::c_int, name: libc::c_int, value: libc::c_int) {
+        if self.driver.is_some() {
+            let (value, len) = ((&raw const value).cast(), size_of_val(&value) as libc::socklen_t);
             // SAFETY: the driver keeps the descriptor open, and `value` points at `len` bytes.
-            unsafe { libc::setsockopt(self.activity.fd, libc::SOL_SOCKET, libc::SO_RCVLOWAT, value, len) };
+            unsafe { libc::setsockopt(self.activity.fd, level, name, value, len) };
         }
     }
 
@@ -148,6 +160,9 @@ impl Stream for Download {
                 connection.set_batching(this.may_batch);
                 if this.may_batch {
                     return Poll::Pending;
+                }
+                if left <= LARGEST_SEGMENT {
+                    connection.acknowledge_now();
                 }
                 ready!(this.stall.poll(cx, &connection.activity))
             }
