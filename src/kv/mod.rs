@@ -4,6 +4,7 @@ mod breaker;
 mod sizes;
 pub mod tokens;
 
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -144,7 +145,7 @@ impl Kv {
                 Err(Error::size_mismatch(meta.size, room))
             }
         };
-        let read = object.read(Read { range: 0..room, pinned: None, verify: self.verify }, accept);
+        let read = pin!(object.read(Read { range: 0..room, pinned: None, verify: self.verify }, accept));
         let result = self.breaker.watch(Access::Read, &job, read).await.and_then(|fetched| {
             if self.require_checksum && !fetched.verified {
                 let cause = "it has no checksum that Ferry can check, and require_checksum is set";

@@ -4,6 +4,7 @@ use std::future::Future;
 use std::sync::Arc;
 use std::time::Instant;
 
+use futures_util::FutureExt;
 use tokio::task::JoinSet;
 
 use super::request::{Progress, Request};
@@ -67,10 +68,11 @@ impl Job {
     {
         let numbered = work.enumerate().map(|(index, work)| {
             let job = self.clone();
-            async move {
-                job.finish(index, work.await);
+            // An async block would keep two copies of `work`, which can be kilobytes.
+            work.map(move |result| {
+                job.finish(index, result);
                 Ok(())
-            }
+            })
         });
         in_parallel(window, numbered, |()| {}).await
     }
@@ -106,7 +108,7 @@ impl Drop for Lease {
         let request = self.request.clone();
         let status = request.conclude();
         let scope = self.guard.scope();
-        scope.runtime().usage.record(scope.service(), self.operation, &request, status, self.submitted.elapsed());
+        scope.runtime().usage.record((scope.service(), self.operation, status), &request, self.submitted.elapsed());
         // In each case the slot is free by the time the caller learns of the completion and can submit again.
         match delivery {
             Delivery::Wait => {

@@ -2,10 +2,23 @@
 
 use std::time::Duration;
 
-use prometheus::{HistogramVec, IntCounterVec};
+use parking_lot::RwLock;
+use prometheus::{Histogram, HistogramVec, IntCounterVec};
 
-use super::metrics::{Gauge, Metrics};
+use super::metrics::{Counter, Gauge, Metrics};
 use super::{Request, Status};
+
+/// A service, an operation and a status.
+type Kind = (&'static str, &'static str, Status);
+
+/// Where requests of one kind are counted.
+struct Series {
+    requests: Counter,
+    bytes: Counter,
+    seconds: Histogram,
+    /// For the items that share the request's status, which `Partial` ones never do.
+    items: Option<Counter>,
+}
 
 pub(super) struct Usage {
     pub in_flight: Gauge,
@@ -13,6 +26,8 @@ pub(super) struct Usage {
     items: IntCounterVec,
     bytes: IntCounterVec,
     seconds: HistogramVec,
+    /// The few kinds that have occurred. Finding a series by its labels hashes them each time.
+    known: RwLock<Vec<(Kind, Series)>>,
 }
 
 impl Usage {
@@ -28,18 +43,40 @@ impl Usage {
                 &labels[..2],
             ),
             seconds: metrics.seconds("ferry_request_seconds", "Time from submit to completion.", &labels[..2]),
+            known: RwLock::default(),
         }
     }
 
-    pub fn record(&self, service: &str, operation: &str, request: &Request, status: Status, took: Duration) {
-        self.requests.with_label_values(&[service, operation, status.name()]).inc();
-        self.seconds.with_label_values(&[service, operation]).observe(took.as_secs_f64());
+    pub fn record(&self, kind: Kind, request: &Request, took: Duration) {
+        let (known, (service, operation, status)) = (self.known.read(), kind);
+        let Some((_, series)) = known.iter().find(|(other, _)| *other == kind) else {
+            drop(known);
+            self.learn(kind);
+            return self.record(kind, request, took);
+        };
+        series.requests.inc();
+        series.seconds.observe(took.as_secs_f64());
         let mut bytes = 0u64;
         for item in &request.items {
-            let (status, size) = item.get().map_or((status, 0), |outcome| (outcome.status, outcome.bytes));
-            self.items.with_label_values(&[service, operation, status.name()]).inc();
-            bytes = bytes.saturating_add(if status == Status::Ok { size } else { 0 });
+            let (own, size) = item.get().map_or((status, 0), |outcome| (outcome.status, outcome.bytes));
+            match &series.items {
+                Some(items) if own == status => items.inc(),
+                _ => self.items.with_label_values(&[service, operation, own.name()]).inc(),
+            }
+            bytes = bytes.saturating_add(if own == Status::Ok { size } else { 0 });
         }
-        self.bytes.with_label_values(&[service, operation]).inc_by(bytes);
+        series.bytes.inc_by(bytes);
+    }
+
+    /// Two threads may both add a kind. The copies name the same series.
+    fn learn(&self, kind @ (service, operation, status): Kind) {
+        let labels = [service, operation, status.name()];
+        let series = Series {
+            requests: self.requests.with_label_values(&labels),
+            bytes: self.bytes.with_label_values(&labels[..2]),
+            seconds: self.seconds.with_label_values(&labels[..2]),
+            items: (status != Status::Partial).then(|| self.items.with_label_values(&labels)),
+        };
+        self.known.write().push((kind, series));
     }
 }

@@ -152,7 +152,9 @@ impl Bucket {
         is_session: bool,
     ) -> Result<Response<Download>> {
         let (mut head, payload) = Request::new(payload).into_parts();
-        (head.method, head.headers) = (outgoing.method.clone(), outgoing.headers.clone());
+        // With room for the headers that are added below.
+        (head.method, head.headers) = (outgoing.method.clone(), HeaderMap::with_capacity(outgoing.headers.len() + 8));
+        head.headers.extend(outgoing.headers.iter().map(|(name, value)| (name.clone(), value.clone())));
         head.uri = place.endpoint.uri(&outgoing.key, &outgoing.query)?;
         self.headers.add(outgoing, &mut head.headers);
         if !outgoing.patience.is_zero() {

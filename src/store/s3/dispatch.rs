@@ -8,13 +8,14 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures_util::{FutureExt, StreamExt, TryStreamExt, stream};
 use http::header::{CONTENT_LENGTH, IF_MATCH, IF_NONE_MATCH};
-use http::{HeaderMap, HeaderName, HeaderValue, Method, StatusCode};
+use http::{HeaderMap, HeaderName, HeaderValue, Method};
 use rusoto_core::request::{DispatchSignedRequest, DispatchSignedRequestFuture, HttpDispatchError, HttpResponse};
 use rusoto_core::signature::{SignedRequest, SignedRequestPayload};
 use rusoto_core::{ByteStream, Region, RusotoError};
 use rusoto_s3::S3Client;
 
 use super::bucket::Outgoing;
+use super::get::CHECKSUM_HEADER;
 use super::service::Service;
 use super::{failure, malformed};
 use crate::runtime::{Error, Result};
@@ -25,7 +26,7 @@ const MAX_XML: usize = 16 << 20;
 /// Some servers say nothing while they join or copy a large object.
 const ASSEMBLY_TIME: Duration = Duration::from_secs(120);
 /// rusoto unwraps the headers that it parses, so it gets only those that we use.
-const PASSED_HEADERS: [&str; 5] = ["content-length", "content-range", "etag", "last-modified", "x-amz-meta-ferry-crc"];
+const PASSED_HEADERS: [&str; 4] = ["content-length", "etag", "last-modified", CHECKSUM_HEADER];
 
 pub struct Call {
     service: Arc<Service>,
@@ -85,9 +86,6 @@ impl Call {
     async fn exchange(&self, request: SignedRequest) -> Result<HttpResponse> {
         let (outgoing, payload) = self.convert(request)?;
         let (head, body) = self.service.send(&outgoing, payload).await?.into_parts();
-        if head.status == StatusCode::PARTIAL_CONTENT && !head.headers.contains_key("content-range") {
-            return Err(malformed("status 206 but no Content-Range"));
-        }
         let mut response = HttpResponse {
             status: Default::default(),
             headers: Default::default(),
@@ -104,8 +102,6 @@ impl Call {
             failure::check_document(&head, &document, root)?;
             let document = document.slice_ref(document.trim_ascii_start());
             response.body = ByteStream::new(stream::iter([Ok(document)]));
-        } else if outgoing.method == Method::GET {
-            response.body = ByteStream::new(body.map_err(std::io::Error::other));
         }
         Ok(response)
     }
@@ -114,7 +110,7 @@ impl Call {
         let invalid = |what| Error::invalid(format!("{what} cannot be sent in an HTTP request"));
         let method = Method::from_bytes(request.method.as_bytes()).map_err(|_| invalid("the method"))?;
         let has_body = method == Method::PUT || method == Method::POST;
-        let mut headers = HeaderMap::with_capacity(16);
+        let mut headers = HeaderMap::new();
         let is_sent = |name: &str| name != "host" && (has_body || !name.starts_with("content-"));
         for (name, values) in request.headers.iter().filter(|(name, _)| is_sent(name)) {
             let value = HeaderValue::from_bytes(&values.join(&b',')).map_err(|_| invalid(name))?;

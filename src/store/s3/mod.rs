@@ -1,4 +1,4 @@
-//! S3 and its compatibles. rusoto builds the requests and parses the replies, and only this folder names it:
+//! S3 and its compatibles. rusoto types every call but GetObject, and only this folder names it:
 //! addressing, signing, credentials and the network are ours, so none of its old HTTP or TLS code is linked.
 
 mod bucket;
@@ -8,6 +8,7 @@ mod dispatch;
 mod endpoint;
 mod express;
 mod failure;
+mod get;
 mod headers;
 mod service;
 mod sign;
@@ -22,12 +23,12 @@ use percent_encoding::percent_decode_str;
 use reqsign_core::time::Timestamp;
 use rusoto_core::ByteStream;
 use rusoto_s3::{
-    CopyObjectRequest, DeleteObjectRequest, GetObjectRequest, HeadObjectRequest, ListObjectsV2Request,
-    PutObjectRequest, S3 as _,
+    CopyObjectRequest, DeleteObjectRequest, HeadObjectRequest, ListObjectsV2Request, PutObjectRequest, S3 as _,
 };
 
 pub use self::credentials::{Callback, set_callback};
 use self::dispatch::Call;
+use self::get::get;
 use self::service::Service;
 use super::{CHECKSUM_NAME, List, Location, Meta, Page, Payload, Put, Reply, Store, Upload, unix_ms};
 use crate::runtime::units::GIB;
@@ -43,19 +44,6 @@ impl S3 {
     pub fn new(scope: &Arc<Scope>, location: &Location, options: &mut Options, env: &Env) -> Result<Self> {
         Service::new(scope, location, options, env).map(Self)
     }
-
-    async fn get_object(&self, path: &str, range: Option<&Range<u64>>, version: Option<&str>) -> Result<Reply> {
-        let request = GetObjectRequest {
-            key: path.to_owned(),
-            range: range.map(|range| format!("bytes={}-{}", range.start, range.end - 1)),
-            if_match: version.and_then(strong_tag),
-            ..Default::default()
-        };
-        let reply = Call::new(&self.0).run(async |s3| s3.get_object(request).await).await?;
-        let (range, size) = extent(reply.content_range.as_deref(), reply.content_length)?;
-        let body = reply.body.map_or_else(|| stream::empty().boxed(), |body| body.err_into().boxed());
-        Ok(Reply { meta: describe(size, reply.e_tag, reply.last_modified, reply.metadata), range, body })
-    }
 }
 
 #[async_trait]
@@ -65,10 +53,10 @@ impl Store for S3 {
     }
 
     async fn get(&self, path: &str, range: Range<u64>, version: Option<&str>) -> Result<Reply> {
-        match self.get_object(path, Some(&range), version).await {
+        match get(&self.0, path, Some(&range), version).await {
             // No range of an empty object can be had.
             Err(error) if error.status == Status::SizeMismatch && range.start == 0 => {
-                self.get_object(path, None, version).await
+                Box::pin(get(&self.0, path, None, version)).await
             }
             Err(error) if error.status == Status::SizeMismatch => {
                 let meta = self.head(path).await?;
@@ -81,7 +69,8 @@ impl Store for S3 {
     async fn head(&self, path: &str) -> Result<Meta> {
         let request = HeadObjectRequest { key: path.to_owned(), ..Default::default() };
         let reply = Call::new(&self.0).run(async |s3| s3.head_object(request).await).await?;
-        Ok(describe(extent(None, reply.content_length)?.1, reply.e_tag, reply.last_modified, reply.metadata))
+        let checksum = reply.metadata.and_then(|mut metadata| metadata.remove(CHECKSUM_NAME));
+        Ok(describe(extent(None, reply.content_length)?.1, reply.e_tag, reply.last_modified.as_deref(), checksum))
     }
 
     async fn put(&self, path: &str, payload: Payload, put: &Put) -> Result<String> {
@@ -197,12 +186,12 @@ fn extent(content_range: Option<&str>, content_length: Option<i64>) -> Result<(R
         .ok_or_else(|| malformed(&format!("a Content-Range ({text:.80}) that is malformed or at odds with its length")))
 }
 
-fn describe(size: u64, e_tag: Option<String>, last_modified: Option<String>, metadata: Metadata) -> Meta {
+fn describe(size: u64, e_tag: Option<String>, last_modified: Option<&str>, checksum: Option<String>) -> Meta {
     Meta {
         size,
         version: e_tag.unwrap_or_default(),
-        modified_ms: last_modified.and_then(|time| httpdate::parse_http_date(&time).ok()).map_or(0, unix_ms),
-        checksum: metadata.and_then(|mut metadata| metadata.remove(CHECKSUM_NAME)),
+        modified_ms: last_modified.and_then(|time| httpdate::parse_http_date(time).ok()).map_or(0, unix_ms),
+        checksum,
     }
 }
 
