@@ -84,7 +84,7 @@ impl Runtime {
         let max_requests = options.count("max_requests", 65536, 1..=1 << 24)?;
         let memory_budget = options.size("memory_budget", 256 * MIB, MIB..=TIB)?;
         let pinned_pool = options.size("pinned_pool", 64 * MIB, 256 * KIB..=TIB)?;
-        let bulk_rate = options.size("bulk_rate", 512 * MIB, MIB..=TIB)?;
+        let bulk_rate = options.size("bulk_rate", 256 * MIB, MIB..=TIB)?;
         options.finish()?;
 
         fork::claim();
