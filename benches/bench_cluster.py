@@ -62,7 +62,7 @@ def store_load(*arguments: str) -> "functools.partial[Figures]":
 
 
 def expiry() -> None:
-    many, few = take_turns(store_load("op=expiry", "live=100000"), store_load("op=expiry", "live=10000"), rounds=3)
+    many, few = take_turns(store_load("op=expiry", "live=100000"), store_load("op=expiry", "live=10000"), rounds=9)
     report("Expiry beside 100,000 keys", "CPU us/key", many["cpu_us"], "beside 10,000", few["cpu_us"], at_most=1.5)
 
 

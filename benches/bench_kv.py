@@ -23,7 +23,7 @@ def gets(files: Files) -> None:
             report(f"GET {size} MiB, unverified", "GiB/s", plain["gib_per_s"], PEER, peer["gib_per_s"], at_least=2.5)
             report(f"GET {size} MiB, verified", "GiB/s", verified["gib_per_s"], PEER, peer["gib_per_s"], at_least=2)
         load = ONE_CORE | access | small | {"count": 32768, "verify": "true"}
-        ours, peer = take_turns(ferry(load), aws(load))
+        ours, peer = take_turns(ferry(load), aws(load), rounds=9)
         report("GET 64 KiB, verified", "requests/s", ours["per_s"], PEER, peer["per_s"], at_least=2)
 
 

@@ -25,7 +25,7 @@ def main() -> None:
 
         python = lmcache.command(ROOT / "benches" / "mq" / "lmcache_bench.py")
         commands: list[Sequence[Any]] = [[program, "ferry"], python, [program, "bare"], [program, "no-spin"]]
-        ferry, original, bare, no_spin = take_turns(*map(contender, commands))
+        ferry, original, bare, no_spin = take_turns(*map(contender, commands), rounds=9)
 
     report("64 in flight", "calls/s", ferry["calls"], "LMCache 0.4.4", original["calls"], at_least=10)
     report("median round trip", "µs", ferry["median_us"], "LMCache 0.4.4", original["median_us"], at_most=0.6)
