@@ -10,8 +10,10 @@ use parking_lot::{Condvar, Mutex};
 
 use super::{Result, threads};
 
-/// How long calls wait behind a slow one before another thread is woken for them.
-const BACKLOG_PATIENCE: Duration = Duration::from_millis(1);
+/// While calls keep coming, idle threads look for more this often, so a wake-up that is put off delays none for longer.
+const LOOK_INTERVAL: Duration = Duration::from_millis(1);
+/// One to take the next calls, and one in case the first of those is slow.
+const MOST_LOOKING: usize = 2;
 
 type Call = Box<dyn FnOnce() + Send>;
 
@@ -21,8 +23,10 @@ struct State {
     threads: Vec<JoinHandle<()>>,
     stopping: bool,
     wake_is_due: bool,
-    /// A task is seeing to it that the backlog does not wait behind a slow call.
-    is_watched: bool,
+    /// Threads that will wake by themselves within `LOOK_INTERVAL`.
+    looking: usize,
+    /// Counts the calls that have been taken.
+    taken: u64,
 }
 
 /// Its backlog is bounded by its users: a request keeps its in-flight slot until its callback starts.
@@ -48,7 +52,7 @@ impl Dispatcher {
     pub fn run(self: &Arc<Self>, call: impl FnOnce() + Send + 'static) {
         let mut state = self.state.lock();
         state.calls.push_back(Box::new(call));
-        if !threads::is_io_thread() {
+        if state.looking == 0 || !threads::is_io_thread() {
             drop(state);
             self.wake.notify_one();
         } else if !std::mem::replace(&mut state.wake_is_due, true) {
@@ -60,22 +64,8 @@ impl Dispatcher {
     /// Runs after the tasks that are ready now, so that one wake-up serves all the requests that they complete.
     async fn wake_soon(self: Arc<Self>) {
         tokio::task::yield_now().await;
-        let must_watch = {
-            let mut state = self.state.lock();
-            state.wake_is_due = false;
-            state.calls.len() > 1 && !std::mem::replace(&mut state.is_watched, true)
-        };
+        self.state.lock().wake_is_due = false;
         self.wake.notify_one();
-        while must_watch && self.is_behind_after(BACKLOG_PATIENCE).await {
-            self.wake.notify_one();
-        }
-    }
-
-    async fn is_behind_after(&self, pause: Duration) -> bool {
-        tokio::time::sleep(pause).await;
-        let mut state = self.state.lock();
-        state.is_watched = !state.calls.is_empty();
-        state.is_watched
     }
 
     pub(super) fn stop(&self) {
@@ -99,7 +89,21 @@ impl Dispatcher {
 
     fn next(&self) -> Option<Call> {
         let mut state = self.state.lock();
-        self.wake.wait_while(&mut state, |state| state.calls.is_empty() && !state.stopping);
-        state.calls.pop_front()
+        let mut seen = None;
+        while state.calls.is_empty() && !state.stopping {
+            if seen.replace(state.taken) != Some(state.taken) && state.looking < MOST_LOOKING {
+                state.looking += 1;
+                self.wake.wait_for(&mut state, LOOK_INTERVAL);
+                state.looking -= 1;
+            } else {
+                self.wake.wait(&mut state);
+            }
+        }
+        let call = state.calls.pop_front();
+        state.taken += 1;
+        if !state.calls.is_empty() && state.looking == 0 {
+            self.wake.notify_one();
+        }
+        call
     }
 }
