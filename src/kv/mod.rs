@@ -137,7 +137,7 @@ impl Kv {
     }
 
     async fn get_one(&self, Task { key, object, buffer, job }: Task) -> Result<u64> {
-        let (room, asked, _right_of_way) = (buffer.size(), Instant::now(), object.right_of_way());
+        let (room, asked, object) = (buffer.size(), Instant::now(), object.with_right_of_way());
         let accept = |meta: &Meta| {
             if meta.size == room || (meta.size < room && job.has_flag(FERRY_FLAG_ALLOW_SHORT)) {
                 Ok(Arc::new(buffer) as _)

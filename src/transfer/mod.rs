@@ -11,10 +11,12 @@ mod upload;
 mod write;
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 pub use self::checksum::Crc;
 use self::hedge::Hedger;
-use self::pace::{Pacer, RightOfWay};
+use self::pace::Pacer;
 pub use self::read::Read;
 use self::retry::Policy;
 use self::throttle::Connections;
@@ -22,7 +24,7 @@ pub use self::upload::Upload;
 pub use self::write::Write;
 use crate::runtime::codes::{FERRY_PRIORITY_BULK, FERRY_PRIORITY_GET};
 use crate::runtime::units::MIB;
-use crate::runtime::{Error, Options, Result, Scope};
+use crate::runtime::{Error, Options, Result, Scope, Status};
 use crate::store::{self, List, Location, MAX_KEY_BYTES, MAX_PART, Meta, Page, Store};
 
 /// S3 refuses smaller parts, except for the last.
@@ -39,6 +41,8 @@ pub struct Engine {
     hedger: Hedger,
     /// Only a store on the network has one.
     pacer: Option<Arc<Pacer>>,
+    /// A stat has shown that the bucket exists.
+    has_bucket: AtomicBool,
 }
 
 impl Engine {
@@ -54,6 +58,7 @@ impl Engine {
             policy: Policy::new(scope, options)?,
             hedger: Hedger::new(options.flag("hedge", true)? && store.is_remote(), metrics),
             pacer: store.is_remote().then(|| Pacer::of(scope.runtime())),
+            has_bucket: (!store.is_remote()).into(),
             store,
         }))
     }
@@ -70,7 +75,8 @@ impl Engine {
 
     /// `key` is relative to the URL that was opened.
     pub fn object(self: &Arc<Self>, key: &str, priority: u32) -> Result<Object> {
-        let object = Object { engine: self.clone(), path: [&self.prefix, key].concat().into(), priority };
+        let path = [&self.prefix, key].concat().into();
+        let object = Object { engine: self.clone(), path, priority, has_right_of_way: false };
         let checked = match object.path.len() {
             _ if key.is_empty() => Err(Error::invalid("the name is empty")),
             len if len > MAX_KEY_BYTES => {
@@ -118,6 +124,7 @@ pub struct Object {
     engine: Arc<Engine>,
     path: Arc<str>,
     priority: u32,
+    has_right_of_way: bool,
 }
 
 impl Object {
@@ -126,7 +133,22 @@ impl Object {
     }
 
     pub async fn stat(&self) -> Result<Meta> {
-        self.named("stat", self.retrying(|| self.store().head(&self.path)).await)
+        self.named("stat", self.retrying(|| self.head()).await)
+    }
+
+    /// The reply to a HEAD has no body to say whether the object or the bucket is missing, so once a GET asks.
+    async fn head(&self) -> Result<Meta> {
+        let (result, has_bucket) = (self.store().head(&self.path).await, &self.engine.has_bucket);
+        match &result {
+            _ if has_bucket.load(Relaxed) => {}
+            Ok(_) => has_bucket.store(true, Relaxed),
+            Err(error) if error.status == Status::NotFound => match self.store().get(&self.path, 0..1, None).await {
+                Err(error) if error.status != Status::NotFound => return Err(error),
+                _ => has_bucket.store(true, Relaxed),
+            },
+            Err(_) => {}
+        }
+        result
     }
 
     /// Succeeds if the object was missing, too.
@@ -139,9 +161,9 @@ impl Object {
         self.named("probe", self.store().get(&self.path, 0..1, None).await.map(drop))
     }
 
-    /// Slows the runtime's bulk work until the result is dropped, unless this is less urgent than a get.
-    pub fn right_of_way(&self) -> Option<RightOfWay<'_>> {
-        self.engine.pacer.as_deref().filter(|_| self.priority <= FERRY_PRIORITY_GET).map(Pacer::claim)
+    /// Its reads slow the runtime's bulk work, unless they are less urgent than a get.
+    pub fn with_right_of_way(self) -> Self {
+        Self { has_right_of_way: self.priority <= FERRY_PRIORITY_GET, ..self }
     }
 
     /// What the frames of this transfer must wait for, if it is bulk work.

@@ -29,7 +29,7 @@ pub struct Pacer {
 }
 
 /// Bulk work gives way until it is dropped.
-pub struct RightOfWay<'a>(&'a Pacer);
+pub struct RightOfWay(Arc<Pacer>);
 
 impl Pacer {
     pub fn of(runtime: &Shared) -> Arc<Self> {
@@ -43,9 +43,9 @@ impl Pacer {
         })
     }
 
-    pub fn claim(&self) -> RightOfWay<'_> {
+    pub fn claim(self: &Arc<Self>) -> RightOfWay {
         self.urgent.fetch_add(1, SeqCst);
-        RightOfWay(self)
+        RightOfWay(self.clone())
     }
 
     /// Waits until bulk work may move that many bytes.
@@ -73,7 +73,7 @@ impl Pacer {
     }
 }
 
-impl Drop for RightOfWay<'_> {
+impl Drop for RightOfWay {
     fn drop(&mut self) {
         if self.0.urgent.fetch_sub(1, SeqCst) == 1 {
             self.0.none_urgent.notify_waiters();

@@ -10,6 +10,7 @@ use std::time::Instant;
 use futures_util::future::Either;
 use futures_util::{FutureExt, StreamExt};
 
+use super::pace::{Pacer, RightOfWay};
 use super::retry::Attempts;
 use super::{Crc, Object, Turn};
 use crate::memory::{Sink, Writer, pieces};
@@ -41,6 +42,7 @@ pub struct Fetched {
 struct Opened {
     reply: Reply,
     _connection: Permit,
+    _right_of_way: Option<RightOfWay>,
 }
 
 /// What the parts of one read share.
@@ -128,6 +130,8 @@ impl Object {
     }
 
     async fn request(&self, range: Range<u64>, pinned: Option<&Meta>, connection: Permit) -> Result<Opened> {
+        // Not while it waits for a connection, which the bulk work that it would slow may hold.
+        let right_of_way = self.engine.pacer.as_ref().filter(|_| self.has_right_of_way).map(Pacer::claim);
         let version = pinned.map(|meta| &*meta.version);
         let reply = self.engine.connections.observe(self.store().get(&self.path, range.clone(), version).await)?;
         if pinned.is_some_and(|pinned| pinned.size != reply.meta.size || !pinned.is_version(&reply.meta.version)) {
@@ -136,7 +140,7 @@ impl Object {
         if range.start < reply.meta.size && !reply.range.contains(&range.start) {
             return Err(Error::transient(format!("the server sent bytes {:?} when asked for {range:?}", reply.range)));
         }
-        Ok(Opened { reply, _connection: connection })
+        Ok(Opened { reply, _connection: connection, _right_of_way: right_of_way })
     }
 }
 

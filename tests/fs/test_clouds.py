@@ -225,11 +225,7 @@ def test_a_file_is_not_confused_with_the_marker_of_its_name(on_mock, mock, order
     assert [(entry.name, entry.size) for entry in page.entries] == [(b"weights", 8)]
 
 
-def test_a_missing_bucket_is_invalid_wherever_the_reply_has_a_body(on_mock, mock):
+def test_a_missing_bucket_is_invalid(on_mock, mock):
     mock.rule = lambda exchange: exchange.fail(404, "NoSuchBucket")
     fs = on_mock("gs://anonymous@b")
-    assert [request.wait() for request in [fs.fetch("f"), fs.list(), fs.stat("f")]] == [
-        "INVALID",
-        "INVALID",
-        "NOT_FOUND",
-    ]
+    assert [request.wait() for request in [fs.fetch("f"), fs.list(), fs.stat("f")]] == ["INVALID"] * 3

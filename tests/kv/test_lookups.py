@@ -69,7 +69,7 @@ def test_the_cache_is_bounded(open_kv, proxy):
     kv = open_kv(size_cache_entries=2, miss_ttl="1h")
     for key in "abcbca":
         kv.exists(key).wait()
-    assert [seen.path[-1] for seen in proxy.seen] == list("abca")
+    assert [seen.path[-1] for seen in proxy.seen if seen.method == "HEAD"] == list("abca")
 
 
 def test_a_denial_is_not_a_miss_and_is_not_cached(open_kv, proxy, minio, bucket):
@@ -92,7 +92,7 @@ def test_an_option_reads_403_as_missing_but_not_a_bad_signature(open_kv, proxy):
 
 def test_a_missing_bucket_is_not_an_empty_cache(runtime, minio):
     kv = Kv(runtime, "s3://no-such-bucket", **minio.options)
-    for request in (kv.ping(), kv.get({"k": bytearray(1)}), kv.delete("k"), kv.list()):
+    for request in (kv.ping(), kv.get({"k": bytearray(1)}), kv.exists("k"), kv.delete("k"), kv.list()):
         assert request.wait() == "INVALID" and "NoSuchBucket" in request.errors[0]
 
 

@@ -83,3 +83,16 @@ def test_a_paused_upload_can_be_cancelled(runtime, fs, held_get):
         upload.cancel()
         assert upload.wait() == "CANCELLED"
     assert fs.names() == ["weights"]
+
+
+def test_a_get_does_not_slow_the_bulk_work_whose_connection_it_waits_for(runtime, proxied_store, proxy):
+    kv = Kv(runtime, proxied_store.url, **proxied_store.options, max_connections=1)
+    kv.put({"weights": WEIGHTS, "chunk": b"chunk"}).ok()
+    proxy.rule = lambda exchange: exchange.hold()
+    bulk = kv.get({"weights": bytearray(MIB)}, priority=BULK)
+    proxy.await_held()
+    get = kv.get({"chunk": bytearray(5)})
+    eventually(lambda: runtime.metric("ferry_resource_waiters", resource="connections"))
+    proxy.release()
+    bulk.ok(), get.ok()
+    assert pauses(runtime) == 0

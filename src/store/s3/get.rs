@@ -1,5 +1,5 @@
-//! GetObject, the one call that does not go through rusoto. It has no XML, and rusoto's typed request and reply, with
-//! their thirty headers, took a tenth of a small read.
+//! GetObject, without rusoto. It has no XML, and rusoto's typed request and reply, with their thirty headers, would be
+//! a tenth of a small read.
 
 use std::ops::Range;
 

@@ -1,4 +1,4 @@
-//! S3 and its compatibles. rusoto types every call but GetObject, and only this folder names it:
+//! S3 and its compatibles. rusoto types most requests and replies, and only this folder names it:
 //! addressing, signing, credentials and the network are ours, so none of its old HTTP or TLS code is linked.
 
 mod bucket;

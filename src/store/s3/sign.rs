@@ -1,6 +1,6 @@
 //! Signature Version 4 for requests to a bucket.
 //!
-//! reqsign signs our calls to STS, but here it took a tenth of a small read: it derives the key, formats the time and
+//! reqsign signs our calls to STS, but here it would be a tenth of a small read: it derives the key, formats the time and
 //! parses the URI anew for each request. A test holds this signer to reqsign's results.
 
 use std::sync::Arc;
