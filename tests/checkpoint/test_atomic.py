@@ -316,6 +316,13 @@ def test_a_reader_that_a_prune_overtakes_moves_on_or_is_told(proxied, proxy, dir
     assert tensors.load([Tensor("w", bytearray(1))]).wait() == "NOT_FOUND"
 
 
+def test_a_role_that_may_not_list_can_replace_a_checkpoint(proxied, proxy, direct):
+    committed(Checkpoint(direct), b"old")
+    proxy.rule = lambda it: it.step in ("GET", "HEAD") and it.fetch().status == 404 and it.fail(403, "AccessDenied")
+    generation = committed(Checkpoint(proxied), b"new")
+    assert generation.encode() in direct.get(MANIFEST)
+
+
 def test_a_denial_is_never_taken_for_an_absence_or_a_success(runtime, proxied, proxied_store, proxy, direct):
     proxy.rule = lambda it: it.step == "GET" and it.fail(403, "AccessDenied")
     with pytest.raises(AssertionError, match="DENIED"):

@@ -124,7 +124,12 @@ impl Checkpoint {
                 "rank 0 saved with world_size {world_size}, but rank {rank} with {other}"
             )));
         }
-        if self.read(&self.object_in(generation, &receipt_name(world_size))?).await?.is_some() {
+        let surplus = match self.read(&self.object_in(generation, &receipt_name(world_size))?).await {
+            // What S3 says of a missing object to a role that may not list.
+            Err(error) if error.status == Status::Denied => None,
+            result => result?,
+        };
+        if surplus.is_some() {
             return Err(Error::invalid(format!(
                 "rank 0 saved with world_size {world_size}, but rank {world_size} has saved too"
             )));
