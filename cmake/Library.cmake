@@ -7,11 +7,17 @@ set(FERRY_LIBRARY ${PROJECT_BINARY_DIR}/lib/${FERRY_SONAME})
 file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
 file(CREATE_LINK ${FERRY_SONAME} ${PROJECT_BINARY_DIR}/lib/libferry.so SYMBOLIC)
 
+# Ninja must be told what makes the library. With Makefiles, telling draws a warning about the install rule.
+set(byproducts)
+if(CMAKE_GENERATOR MATCHES "Ninja")
+  set(byproducts BYPRODUCTS ${FERRY_LIBRARY})
+endif()
+
 # It always runs, because only cargo knows whether anything changed.
 add_custom_target(ferry_cargo ALL
   COMMAND ${FERRY_CARGO} build --locked --profile ${FERRY_CARGO_PROFILE} --target-dir ${FERRY_CARGO_TARGET_DIR}
   COMMAND ${CMAKE_COMMAND} -E copy_if_different ${FERRY_CARGO_TARGET_DIR}/${profile_dir}/libferry.so ${FERRY_LIBRARY}
-  BYPRODUCTS ${FERRY_LIBRARY}
+  ${byproducts}
   WORKING_DIRECTORY ${PROJECT_SOURCE_DIR}
   USES_TERMINAL VERBATIM)
 

@@ -9,7 +9,7 @@ elseif(HOW STREQUAL "FetchContent")
   FetchContent_Declare(Ferry GIT_REPOSITORY file://${SOURCE} GIT_TAG ${COMMIT})
   FetchContent_MakeAvailable(Ferry)
 else()
-  find_package(Ferry 0.1 REQUIRED)
+  find_package(Ferry 1.0 REQUIRED)
 endif()
 
 add_executable(linked main.cpp)
