@@ -26,7 +26,7 @@ test: dev
 	cargo test --locked
 	$(PYTHON) -m pytest $(ARGS)
 
-test-engines: dev release
+test-engines: dev demo-llama
 	$(PYTHON) -m pytest -m engines $(ARGS)
 
 # ONLY names some of benches/bench_*.py, as in `make bench ONLY=kv`.

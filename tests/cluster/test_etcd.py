@@ -288,9 +288,8 @@ def test_tls_with_client_certificates_and_a_password(runtime, tmp_path, authorit
         store = Cluster(runtime, etcd.url, user="ferry", password="s3cret é", **tls)
         store.set("ours/k", "v").ok()
         for cause, options in ("UnknownIssuer", {"tls": True}), ("cert_file", trusting), ("tls", {}):
-            refused = Cluster(runtime, etcd.url, attempt_timeout="100ms", **options).get("ours/k")
-            assert refused.wait() in ("UNAVAILABLE", "TIMEOUT")
-            assert refused.wait() == "TIMEOUT" or cause in refused.errors[0]
+            refused = Cluster(runtime, etcd.url, **options).get("ours/k")
+            assert refused.wait() == "UNAVAILABLE" and cause in refused.errors[0]
 
         etcd.ctl("user", "add", "root:root")
         etcd.ctl("user", "grant-role", "root", "root")

@@ -16,7 +16,10 @@ ALSO = {"kv": ["store"], "fs": ["store"], "object_cache": ["fs", "store"]}
 def documented():
     sections = defaultdict(set)
     for section in (ROOT / "docs" / "options.md").read_text().split("\n## `")[1:]:
-        sections[section.split("`")[0]] |= set(re.findall(r"^\| `(\w+)` \| `([^`]*)` \|", section, re.MULTILINE))
+        for table in section.split("\n\n"):
+            rows = re.findall(r"^\| `(\w+)` \| `([^`]*)` \|", table, re.MULTILINE)
+            assert sorted(rows) == sorted(set(rows))
+            sections[section.split("`")[0]] |= set(rows)
     return {
         owner: sections[owner].union(*map(sections.get, ALSO.get(owner, []))) for owner in set(sections) - {"store"}
     }

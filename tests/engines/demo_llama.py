@@ -7,6 +7,8 @@ from pathlib import Path
 from support import llama
 from support.minio import Minio
 
+TARGET = 20
+
 
 def main() -> None:
     print("Building the example. The first run also downloads llama.cpp, MinIO and a model (about 1.5 GB on disk).")
@@ -31,7 +33,10 @@ def main() -> None:
     cold, warm = answers
     if cold.output != warm.output:
         sys.exit("The outputs differ.")
-    print(f"Identical output, and the first token came {cold.first_token_ms / warm.first_token_ms:.1f}x sooner.")
+    ratio = cold.first_token_ms / warm.first_token_ms
+    print(f"Identical output, and the first token came {ratio:.1f}x sooner.")
+    if ratio < TARGET:
+        sys.exit(f"That misses the target of {TARGET}x.")
 
 
 if __name__ == "__main__":

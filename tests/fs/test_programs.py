@@ -151,3 +151,16 @@ def test_a_disk_without_room_gives_a_clear_error_and_spoils_nothing(s3, proxied_
         assert read_tree(snapshot(dest)) == MODEL and not list(dest.rglob(".ferry-tmp*"))
     assert start_pull(proxied_store, dest).wait() == 0
     assert read_tree(snapshot(dest)) == MODEL | {"model.safetensors": noise(600 * KIB)}
+
+
+def test_a_disk_with_no_room_at_all_keeps_the_old_model(s3, proxied_store, dest):
+    def forbid_writes():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))
+
+    s3.put(MODEL)
+    assert start_pull(proxied_store, dest).wait() == 0
+    before = read_tree(dest)
+    s3.put({"hash": b"b" * 40})
+    process = start_pull(proxied_store, dest, preexec_fn=forbid_writes, stderr=subprocess.PIPE, text=True)
+    assert "File too large" in process.communicate()[1] and process.returncode == 1
+    assert (dest / "refs" / "main").read_bytes() == before["refs/main"] and read_tree(snapshot(dest)) == MODEL
