@@ -1,7 +1,10 @@
 """The KV connector beside aws-c-s3: throughput, CPU and memory."""
 
+from collections.abc import Callable
+from functools import partial
+
 import origin
-from harness import report, take_turns
+from harness import Figures, report, take_turns
 from origin import CLIENT_CPU, GIB, KIB, MIB, Arguments, Files, aws, ferry
 from support.minio import Minio
 
@@ -29,11 +32,16 @@ def gets(files: Files) -> None:
 
 def puts(files: Files) -> None:
     with Minio(files.root.parent / "minio") as minio:
+
+        def tidily(client: Callable[[], Figures]) -> Figures:
+            minio.empty_trash()
+            return client()
+
         for size in (8, 32):
             count = GIB // (size * MIB)
             chunks = {"op": "put", "size": size * MIB, "objects": count, "count": count, "prefix": "chunk-"}
             load = ONE_CORE | minio.options | chunks | {"bucket": minio.new_bucket(), "warm_up": 4}
-            ours, peer = take_turns(ferry(load), aws(load))
+            ours, peer = take_turns(partial(tidily, ferry(load)), partial(tidily, aws(load)), rounds=7)
             report(f"PUT {size} MiB", "CPU s/GiB", ours["cpu_per_gib"], PEER, peer["cpu_per_gib"], at_most=0.8)
             report(f"PUT {size} MiB", "GiB/s", ours["gib_per_s"], PEER, peer["gib_per_s"], at_least=0.9)
 

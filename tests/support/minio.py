@@ -68,6 +68,11 @@ class Minio(Server):
         except OSError:
             return False
 
+    def empty_trash(self) -> None:
+        """MinIO keeps what is overwritten for some minutes, which fills the page cache and slows later writes."""
+        for entry in (self.data / ".minio.sys" / "tmp" / ".trash").iterdir():
+            shutil.rmtree(entry, ignore_errors=True)
+
     def new_bucket(self, public: bool = False) -> str:
         bucket = f"b-{uuid.uuid4().hex[:12]}"
         self.s3.create_bucket(Bucket=bucket)
