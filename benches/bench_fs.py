@@ -102,7 +102,7 @@ def growth() -> None:
         out = Path(scratch, "out")
         sources = [fill(Path(scratch, str(count)), small_files(count, 64)) for count in (10_000, 100_000)]
         pulls = [contender([example("model_pull"), f"file://{each}", out], {}, each, out, SNAPSHOT) for each in sources]
-        few, many = take_turns(*pulls, rounds=1)
+        few, many = take_turns(*pulls)
     case = "100,000 files from a folder"
     report(case, "µs a file", many["s"] * 10, "with 10,000", few["s"] * 100, at_most=1.5)
     report_memory(case, many)

@@ -21,7 +21,7 @@ def gets(files: Files) -> None:
         for size, chunks in large.items():
             load = ONE_CORE | access | chunks | {"count": 2 * GIB // (size * MIB)}
             plain, verified, peer = take_turns(
-                ferry(load | {"verify": "false"}), ferry(load | {"verify": "true"}), aws(load)
+                ferry(load | {"verify": "false"}), ferry(load | {"verify": "true"}), aws(load), rounds=9
             )
             report(f"GET {size} MiB, unverified", "GiB/s", plain["gib_per_s"], PEER, peer["gib_per_s"], at_least=2.5)
             report(f"GET {size} MiB, verified", "GiB/s", verified["gib_per_s"], PEER, peer["gib_per_s"], at_least=2)
