@@ -797,6 +797,15 @@ ferry_status ferry_fs_pull_model(ferry_fs *fs,
                                  const ferry_submit *submit,
                                  ferry_request **out);
 
+// Downloads the LoRA adapter `lora_id`, which is base:adapter, from the folder of that name at the top. The request's
+// data is its directory, as ferry_lora_folder gives it. Of the base model's adapters, only the `max_adapters` that were
+// pulled last are kept, so pull before each load. It reports progress. Other options: `cache` and `durable`.
+ferry_status ferry_fs_pull_lora(ferry_fs *fs,
+                                const char *lora_id,
+                                const char *const *options,
+                                const ferry_submit *submit,
+                                ferry_request **out);
+
 // Uploads a model into `folder` (NULL: the top): the snapshot that refs/main names, if `directory` has one, or else all
 // of `directory`. The `hash` object is written last. Options and progress are as for ferry_fs_upload.
 ferry_status ferry_fs_push_model(ferry_fs *fs,
@@ -815,8 +824,8 @@ ferry_status ferry_model_folder(const char *model_id,
                                 size_t capacity,
                                 size_t *len);
 
-// The directory to download a LoRA adapter into, inside the same cache. `lora_id` is base:adapter, and `url` holds a
-// folder for each adapter. With the option `remote=true` it gives that folder's path under `url`.
+// The directory of a LoRA adapter, inside the same cache. `lora_id` is base:adapter, and `url` holds a folder for
+// each adapter. With the option `remote=true` it gives that folder's path under `url`.
 ferry_status ferry_lora_folder(const char *url,
                                const char *lora_id,
                                const char *const *options,
@@ -920,7 +929,8 @@ ferry_status ferry_reader_take(ferry_request *request, ferry_reader **out);
 
 // Fills the spans from the current position. The item's bytes are fewer only at the end of the file. The position
 // moves at submit, whatever the outcome, so reads can be queued. If the file has been replaced, a read gives the old
-// bytes or CONFLICT. Flags: FERRY_FLAG_CUDA_STREAM.
+// bytes or CONFLICT. Reads in order from the start to the end check the file's checksum, if it has one: the last of
+// them to finish gives CORRUPT. Flags: FERRY_FLAG_CUDA_STREAM.
 ferry_status ferry_reader_read(ferry_reader *reader,
                                const ferry_span *spans,
                                size_t span_count,

@@ -85,6 +85,10 @@ class Fs : public detail::Handle<ferry_fs, ferry_fs_release> {
                      const Submit &submit = {}) const;
   Request pull_model(const std::string &folder, const std::string &directory, const std::vector<ExtraFiles> &extras,
                      const Options &options, const Submit &submit) const;
+  // The adapter's directory is in data().
+  Request pull_lora(const std::string &lora_id, const Options &options = {}, const Submit &submit = {}) const {
+    return submit.run(ferry_fs_pull_lora, c_handle(), detail::c_str(lora_id), options.c_array().data());
+  }
   Request push_model(const std::string &directory, const std::string &folder, const Options &options = {},
                      const Submit &submit = {}) const {
     return tree(ferry_fs_push_model, directory, folder, options, submit);

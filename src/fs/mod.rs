@@ -19,7 +19,7 @@ pub struct Fs {
     pub scope: Arc<Scope>,
     pub engine: Arc<Engine>,
     pub location: Location,
-    verify: bool,
+    pub verify: bool,
     max_fetch_bytes: u64,
     max_files: usize,
     lock_waits: Counter,

@@ -13,7 +13,7 @@ const STORED_PREFIX: &str = "1:crc32c:";
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Crc {
     pub value: u32,
-    len: u64,
+    pub len: u64,
 }
 
 impl Crc {
@@ -39,6 +39,13 @@ impl Crc {
         }
         let value = crc_fast::checksum_combine(Crc32Iscsi, self.value.into(), next.value.into(), next.len) as u32;
         Self { value, len: self.len + next.len }
+    }
+
+    pub fn check(self, stored: u32) -> Result<()> {
+        if self.value == stored {
+            return Ok(());
+        }
+        Err(Status::Corrupt.error(format!("its bytes have CRC-32C {:08x}, but {stored:08x} was stored", self.value)))
     }
 
     pub fn stored(self) -> String {

@@ -36,6 +36,8 @@ pub struct Fetched {
     pub meta: Meta,
     pub bytes: u64,
     pub verified: bool,
+    /// Of the bytes that were read, if they were summed.
+    crc: Crc,
 }
 
 /// A reply that has begun, and its place under the connection limit.
@@ -51,16 +53,26 @@ struct Plan {
     pinned: Meta,
     sink: Arc<dyn Sink>,
     start: u64,
-    is_checked: bool,
+    is_summed: bool,
 }
 
 impl Object {
     /// `accept` sees the object before any byte of it is written, and gives the sink or refuses it.
     pub async fn read(&self, read: Read, accept: impl FnOnce(&Meta) -> Result<Arc<dyn Sink>>) -> Result<Fetched> {
-        self.named("get", self.read_parts(read, accept).await)
+        self.named("get", self.read_parts(read, false, accept).await)
     }
 
-    async fn read_parts(&self, read: Read, accept: impl FnOnce(&Meta) -> Result<Arc<dyn Sink>>) -> Result<Fetched> {
+    /// Gives the checksum of what it read, for a caller that reads an object in pieces.
+    pub async fn read_summed(&self, read: Read, sink: Arc<dyn Sink>) -> Result<Crc> {
+        self.named("get", self.read_parts(read, true, |_| Ok(sink)).await).map(|fetched| fetched.crc)
+    }
+
+    async fn read_parts(
+        &self,
+        read: Read,
+        is_summed: bool,
+        accept: impl FnOnce(&Meta) -> Result<Arc<dyn Sink>>,
+    ) -> Result<Fetched> {
         let Read { range, pinned, verify } = read;
         let part_size = self.engine.part_size;
         let is_whole = |meta: &Meta| range.start == 0 && range.end >= meta.size;
@@ -87,9 +99,9 @@ impl Object {
             pinned: meta.clone(),
             sink,
             start: range.start,
-            is_checked: expected.is_some(),
+            is_summed: is_summed || expected.is_some(),
         });
-        let mut crcs = vec![Crc::default(); if plan.is_checked { parts.len() } else { 0 }];
+        let mut crcs = vec![Crc::default(); if plan.is_summed { parts.len() } else { 0 }];
         let work = parts.enumerate().map(|(index, part)| {
             let (plan, opened) = (plan.clone(), first.take());
             async move { Ok((index, plan.part(part, opened).await?)) }
@@ -101,13 +113,9 @@ impl Object {
         })
         .await?;
 
-        let actual = crcs.into_iter().fold(Crc::default(), Crc::then).value;
-        if let Some(expected) = expected.filter(|expected| *expected != actual) {
-            return Err(
-                Status::Corrupt.error(format!("its bytes have CRC-32C {actual:08x}, but {expected:08x} was stored"))
-            );
-        }
-        Ok(Fetched { meta, bytes: range.end.saturating_sub(range.start), verified: expected.is_some() })
+        let crc = crcs.into_iter().fold(Crc::default(), Crc::then);
+        expected.map_or(Ok(()), |expected| crc.check(expected))?;
+        Ok(Fetched { meta, bytes: range.end.saturating_sub(range.start), verified: expected.is_some(), crc })
     }
 
     async fn open(&self, range: Range<u64>, pinned: Option<&Meta>, attempts: &mut Attempts<'_>) -> Result<Opened> {
@@ -198,7 +206,7 @@ impl Plan {
                 } else {
                     frame.slice(wanted.start as usize..wanted.end as usize)
                 };
-                if self.is_checked {
+                if self.is_summed {
                     part.crc.update(&frame);
                 }
                 part.writer.write(frame).await?;

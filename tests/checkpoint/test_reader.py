@@ -71,6 +71,30 @@ def test_a_replaced_file_is_never_mixed_in(fs):
         assert reader.read_into(bytearray(10)).wait() == reader.read_into(bytearray(MIB)).wait() == "CONFLICT"
 
 
+@pytest.mark.parametrize(("read_ahead", "step"), [("0", 300 * KIB), ("2MiB", 10_000), ("2MiB", 9 * MIB)])
+def test_reads_from_start_to_end_catch_a_flipped_bit(runtime, proxied, proxied_store, proxy, direct, read_ahead, step):
+    size = 6 * MIB
+    direct.put({"a": noise(size)})
+
+    def flip_the_first_byte(exchange):
+        reply = exchange.fetch()
+        if exchange.headers.get("Range", "").startswith("bytes=0-"):
+            reply.body = bytes([reply.body[0] ^ 1]) + reply.body[1:]
+        exchange.send(reply)
+
+    def failures(reader):
+        reader.seek(0)
+        reads = [reader.read_into(bytearray(step)) for _ in range(0, size + step, step)]
+        return [(read.wait(), "CRC-32C" in read.errors[0]) for read in reads if read.wait() != "OK"]
+
+    with Reader(proxied, "a", read_ahead=read_ahead) as reader:
+        assert failures(reader) == []
+        proxy.rule = flip_the_first_byte
+        assert failures(reader) == [("CORRUPT", True)]
+    with Fs(runtime, proxied_store.url, **proxied_store.options, verify=False) as trusting:
+        assert failures(Reader(trusting, "a", read_ahead=read_ahead)) == []
+
+
 def test_a_read_ahead_that_failed_is_fetched_again(proxied, proxy, direct):
     direct.put({"a": noise(1000)})
     proxy.rule = lambda it: it.step == "GET" and it.number == 0 and it.fail(403, "AccessDenied")

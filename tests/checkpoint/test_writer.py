@@ -105,6 +105,27 @@ def test_create_only_spares_an_existing_file(fs):
     assert fs.get("a") == b"old"
 
 
+@pytest.mark.parametrize("size", [3, 6 * MIB])
+def test_if_version_replaces_only_that_version(fs, size):
+    def replace(path, version, seed):
+        with Writer(fs, path, if_version=version.decode()) as writer:
+            writer.write(noise(size, seed)).ok()
+            return writer.finish().wait()
+
+    fs.put({"a": b"old"})
+    version = fs.stat("a").ok().entries[0].data
+    assert [replace("a", version, 1), replace("a", version, 2)] == ["OK", "CONFLICT"]
+    assert fs.get("a") == noise(size, 1)
+    assert replace("absent", version, 3) == "CONFLICT" and fs.stat("absent").wait() == "NOT_FOUND"
+
+
+def test_if_version_must_name_one_version(mem):
+    texts = ["", '""', "*", '"a","b"', "a\r\nx: y", " a", "é"]
+    for options in [{"if_version": text} for text in texts] + [{"if_version": "a", "create_only": True}]:
+        with pytest.raises(FerryError, match="INVALID.*if_version"):
+            Writer(mem, "a", **options)
+
+
 def test_streams_beyond_the_budget_go_through_disk(mem_store, tmp_path):
     with Runtime(memory_budget="2MiB") as runtime, Fs(runtime, mem_store.url, part_size="5MiB") as fs:
         writers = [Writer(fs, f"{i}", spill_folder=tmp_path) for i in range(4)]

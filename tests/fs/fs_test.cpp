@@ -32,6 +32,9 @@ TEST(fs_moves_trees_and_models) {
   CHECK(pull.data() == ferry::model_folder("org/m", {"cache=" + scratch, "snapshot=true"}));
   CHECK(std::filesystem::file_size(scratch + "/extra/config.json") == 2);
   CHECK(ferry::lora_folder("mem://fs", "base:a", {"remote=true"}) == "a");
+  ferry::Request adapter = fs.pull_lora("base:m", {"cache=" + scratch});
+  adapter.check();
+  CHECK(std::filesystem::file_size(std::filesystem::path(adapter.data()) / "config.json") == 2);
 }
 
 TEST(object_cache_takes_any_kind_of_answer_and_frees_its_function) {

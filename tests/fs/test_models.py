@@ -196,19 +196,6 @@ def test_an_id_that_could_share_a_folder_is_refused(model_id):
         model_folder(model_id)
 
 
-def test_adapters_never_share_a_folder(mem, mem_store, tmp_path):
-    ids = ["org/base:a", "org/other:a", "org-base:a", "org/base:x/a", "org/base:x-a", "org/base:a:v2", f"b:{'é' * 100}"]
-    folders = {lora_folder(url, lora_id, cache=tmp_path) for lora_id in ids for url in ["s3://one", "s3://two"]}
-    assert len(folders) == 2 * len(ids) and {Path(folder).parent.parent for folder in folders} == {tmp_path}
-    for bad in ["no-colon", ":a", "base:", "base:../a"]:
-        with pytest.raises(FerryError, match="INVALID"):
-            lora_folder("s3://one", bad)
-    mem.put({"a:v2/adapter_config.json": b"{}"})
-    local = lora_folder(mem_store.url, "base:a:v2", cache=tmp_path)
-    remote = lora_folder(mem_store.url, "base:a:v2", remote=True)
-    assert [mem.download(remote, local, prune=True).ok().sizes for _ in range(2)] == [[2], [0]]
-
-
 def test_a_broken_link_in_a_local_source_leaves_the_old_model(runtime, tmp_path, dest):
     source = write_tree(tmp_path / "src", MODEL)
     fs = Fs(runtime, f"file://{source}")

@@ -61,7 +61,7 @@ class Fs(Handle):
     def list(self, folder=None, token=None, **settings):
         return Request(lib.ferry_fs_list, self.c, c_text(folder), c_text(token), keep=self, **settings)
 
-    # These four take options by name, and the request's settings as a dict.
+    # These five take options by name, and the request's settings as a dict.
 
     def _tree(self, function, arguments, options, settings):
         return Request(function, self.c, *arguments, c_options(options), keep=self, **(settings or {}))
@@ -74,6 +74,9 @@ class Fs(Handle):
 
     def push_model(self, directory, folder=None, settings=None, **options):
         return self._tree(lib.ferry_fs_push_model, map(c_text, [directory, folder]), options, settings)
+
+    def pull_lora(self, lora_id, settings=None, **options):
+        return self._tree(lib.ferry_fs_pull_lora, [c_text(lora_id)], options, settings)
 
     def pull_model(self, folder, directory, extras=(), settings=None, **options):
         """Each of `extras` is (Fs, folder, directory)."""

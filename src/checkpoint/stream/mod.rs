@@ -5,6 +5,7 @@
 
 mod part;
 mod reader;
+mod tally;
 mod upload;
 mod writer;
 

@@ -10,6 +10,7 @@ use futures_util::future::{Shared, try_join};
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
+use super::tally::Tally;
 use super::{Budget, REVIEW_PERIOD};
 use crate::checkpoint::{Opened, small, sub_scope};
 use crate::fs::Fs;
@@ -38,6 +39,7 @@ pub struct Reader {
     engine: Arc<Engine>,
     path: String,
     meta: Meta,
+    verify: bool,
     read_ahead: u64,
     budget: Budget,
     hits: Counter,
@@ -51,6 +53,8 @@ struct Cursor {
     streak: Range<u64>,
     /// With no gap between them.
     blocks: VecDeque<Block>,
+    /// What reads in order from the start add to, and where the next of them begins.
+    pass: Option<(Arc<Tally>, u64)>,
     is_reviewed: bool,
     is_idle: bool,
 }
@@ -83,7 +87,8 @@ impl Reader {
             let help = "Bytes that read streams took from their read-ahead.";
             let hits = scope.runtime().metrics.counter("ferry_reader_read_ahead_bytes_total", help, &[]);
             let (budget, engine, cursor) = (Budget::of(&scope), fs.engine.clone(), Arc::default());
-            job.set_output(Opened::output(Self { scope, engine, path, meta, read_ahead, budget, hits, cursor }));
+            let reader = Self { scope, engine, path, meta, verify: fs.verify, read_ahead, budget, hits, cursor };
+            job.set_output(Opened::output(reader));
             Ok(size)
         })
     }
@@ -106,20 +111,33 @@ impl Reader {
         let object = self.engine.object(&self.path, submit.priority.unwrap_or(READ.priority))?;
         let mut cursor = self.cursor.lock();
         let range = clip(&(cursor.position..cursor.position.saturating_add(spans.size())), self.meta.size);
+        let tally = self.tally_for(&cursor, &range).map_err(|error| error.context(object.url()))?;
+        let pass = tally.clone().map(|tally| (tally, range.end));
         let (reader, end, blocks) = (self.clone(), range.end, self.advance(&mut cursor, &range, &object));
         let launch = self.scope.submit_one(READ, submit, move |job| async move {
             let buffer = borrow.ready(&job).await?.buffer(spans);
             let covered = blocks.last().map_or(range.start, |block| block.range.end.min(range.end));
-            let delivery = Delivery { reader: &reader, object, buffer, start: range.start };
+            let delivery = Delivery { reader: &reader, object, buffer, start: range.start, tally };
             try_join(delivery.out_of(blocks, covered), delivery.directly(covered..range.end)).await?;
             Ok(range.end - range.start)
         })?;
         cursor.position = end;
+        cursor.pass = pass.or(cursor.pass.take());
         Ok(launch)
     }
 
     pub fn close(&self) -> Status {
         self.scope.close()
+    }
+
+    /// A read from the first byte begins a tally, and one that follows on from it continues it.
+    fn tally_for(&self, cursor: &Cursor, range: &Range<u64>) -> Result<Option<Arc<Tally>>> {
+        Ok(match &cursor.pass {
+            _ if range.is_empty() || !self.verify => None,
+            _ if range.start == 0 => Tally::of(&self.meta)?.map(Arc::new),
+            Some((tally, next)) if *next == range.start => Some(tally.clone()),
+            _ => None,
+        })
     }
 
     /// Moves the read-ahead past `range`, and returns the blocks that hold its first bytes.
@@ -192,6 +210,7 @@ struct Delivery<'a> {
     object: Object,
     buffer: Buffer,
     start: u64,
+    tally: Option<Arc<Tally>>,
 }
 
 impl Delivery<'_> {
@@ -202,8 +221,12 @@ impl Delivery<'_> {
             let Ok(data) = block.data.await else { return self.directly(wanted.start..end).await };
             let mut writer = self.buffer.writer(wanted.start - self.start..wanted.end - self.start);
             let within = (wanted.start - block.range.start) as usize..(wanted.end - block.range.start) as usize;
-            writer.write(data.slice(within)).await?;
+            let data = data.slice(within);
+            writer.write(data.clone()).await?;
             writer.finish().await?;
+            if let Some(tally) = &self.tally {
+                tally.add_bytes(wanted.start, &data).map_err(|error| error.context(self.object.url()))?;
+            }
             self.reader.hits.inc_by(wanted.end - wanted.start);
         }
         Ok(())
@@ -214,8 +237,9 @@ impl Delivery<'_> {
             return Ok(());
         }
         let sink = Arc::new(Shifted { buffer: self.buffer.clone(), by: range.start - self.start });
-        let read = Read { range, pinned: Some(self.reader.meta.clone()), verify: false };
-        self.object.read(read, |_| Ok(sink)).await.map(drop)
+        let (offset, read) = (range.start, Read { range, pinned: Some(self.reader.meta.clone()), verify: false });
+        let Some(tally) = &self.tally else { return self.object.read(read, |_| Ok(sink)).await.map(drop) };
+        tally.add(offset, self.object.read_summed(read, sink).await?).map_err(|error| error.context(self.object.url()))
     }
 }
 

@@ -11,7 +11,7 @@ use super::part::Part;
 use crate::checkpoint::unique;
 use crate::memory::Source;
 use crate::runtime::metrics::Counter;
-use crate::runtime::{Error, Job, Options, Result, Scope};
+use crate::runtime::{Error, Job, Options, Result, Scope, Status};
 use crate::store::{Condition, MAX_PART, MAX_PARTS, Put};
 use crate::transfer::{Object, Upload, Write};
 
@@ -35,7 +35,15 @@ pub struct Growing {
 
 impl Growing {
     pub fn new(scope: &Scope, write: Write, first_part_size: u64, options: &mut Options) -> Result<Self> {
-        let condition = if options.flag("create_only", false)? { Condition::Absent } else { Condition::Always };
+        let condition = match (options.flag("create_only", false)?, options.text("if_version")) {
+            (false, None) => Condition::Always,
+            (true, None) => Condition::Absent,
+            (true, Some(_)) => return Err(Error::invalid("the options create_only and if_version exclude each other")),
+            (false, Some(version)) if is_one_version(&version) => Condition::Version(version),
+            (false, Some(_)) => {
+                return Err(Error::invalid("option if_version is not a version that a stat could give"));
+            }
+        };
         let help = "Parts of write streams that went to disk because the memory budget was used up.";
         Ok(Self {
             write: Write { condition, single: true, ..write },
@@ -73,6 +81,12 @@ impl Growing {
 
     /// Returns the object's size and version.
     pub async fn finish(mut self, object: &Object, job: &Job) -> Result<(u64, String)> {
+        // MinIO ignores If-Match for a key that does not exist.
+        if matches!(self.write.condition, Condition::Version(_))
+            && object.stat().await.is_err_and(|error| error.status == Status::NotFound)
+        {
+            return Err(Status::Conflict.error(format!("{} does not exist (option if_version)", object.url())));
+        }
         let size = self.offset + self.part.size();
         let Some(upload) = self.upload.clone() else {
             self.part.seal();
@@ -136,6 +150,12 @@ impl Growing {
         let checksum = self.write.checksum.then(|| format!("1:none:{:016x}", unique()));
         Put { checksum, condition: self.write.condition.clone(), durable: self.write.durable }
     }
+}
+
+/// It goes into If-Match, where `*` or a list would mean more than one version, and nothing would mean any.
+fn is_one_version(text: &str) -> bool {
+    let bare = text.trim_matches('"');
+    !bare.is_empty() && bare.bytes().all(|c| c.is_ascii_graphic() && !b"*,\"".contains(&c))
 }
 
 fn part_size(first: u64, index: u64) -> u64 {

@@ -44,7 +44,8 @@ pub unsafe extern "C" fn ferry_reader_take(request: *mut ferry_request, out: *mu
 
 /// Fills the spans from the current position. The item's bytes are fewer only at the end of the file. The position
 /// moves at submit, whatever the outcome, so reads can be queued. If the file has been replaced, a read gives the old
-/// bytes or CONFLICT. Flags: FERRY_FLAG_CUDA_STREAM.
+/// bytes or CONFLICT. Reads in order from the start to the end check the file's checksum, if it has one: the last of
+/// them to finish gives CORRUPT. Flags: FERRY_FLAG_CUDA_STREAM.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ferry_reader_read(
     reader: *mut ferry_reader,

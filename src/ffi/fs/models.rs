@@ -3,7 +3,7 @@ use std::ffi::c_char;
 use super::ferry_fs;
 use crate::ffi::types::{ferry_request, ferry_status, ferry_submit};
 use crate::ffi::{convert, guard, handle, submit};
-use crate::fs::model::{Extra, resolve};
+use crate::fs::model::{Extra, adapters, resolve};
 use crate::runtime::Result;
 
 /// Files that go with a model: `folder` (NULL: the top) of any filesystem, and the local directory that gets them, in
@@ -40,6 +40,26 @@ pub unsafe extern "C" fn ferry_fs_pull_model(
             let extras = convert::array(extras, extra_count, "extras")?.iter().map(extra).collect::<Result<_>>()?;
             let (folder, directory) = (super::folder(folder)?, convert::text(directory, "directory")?);
             handle::get(fs)?.pull(folder, directory, extras, convert::options("pull", options)?, settings)
+        })
+    }
+}
+
+/// Downloads the LoRA adapter `lora_id`, which is base:adapter, from the folder of that name at the top. The request's
+/// data is its directory, as ferry_lora_folder gives it. Of the base model's adapters, only the `max_adapters` that were
+/// pulled last are kept, so pull before each load. It reports progress. Other options: `cache` and `durable`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ferry_fs_pull_lora(
+    fs: *mut ferry_fs,
+    lora_id: *const c_char,
+    options: *const *const c_char,
+    submit: *const ferry_submit,
+    out: *mut *mut ferry_request,
+) -> ferry_status {
+    // SAFETY: the header's rules.
+    unsafe {
+        submit::submit(submit, out, |settings| {
+            let (id, options) = (convert::text(lora_id, "lora_id")?, convert::options("pull_lora", options)?);
+            handle::get(fs)?.pull_lora(id, options, settings)
         })
     }
 }
@@ -82,8 +102,8 @@ pub unsafe extern "C" fn ferry_model_folder(
     })
 }
 
-/// The directory to download a LoRA adapter into, inside the same cache. `lora_id` is base:adapter, and `url` holds a
-/// folder for each adapter. With the option `remote=true` it gives that folder's path under `url`.
+/// The directory of a LoRA adapter, inside the same cache. `lora_id` is base:adapter, and `url` holds a folder for
+/// each adapter. With the option `remote=true` it gives that folder's path under `url`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ferry_lora_folder(
     url: *const c_char,
@@ -96,7 +116,7 @@ pub unsafe extern "C" fn ferry_lora_folder(
     // SAFETY: the header's rules.
     guard::call(|| unsafe {
         let (url, id) = (convert::text(url, "url")?, convert::text(lora_id, "lora_id")?);
-        let folder = resolve::lora_folder(url, id, convert::options("lora_folder", options)?)?;
+        let folder = adapters::lora_folder(url, id, convert::options("lora_folder", options)?)?;
         convert::write_out(folder.as_os_str().as_encoded_bytes(), buffer, capacity, len)
     })
 }

@@ -1,5 +1,6 @@
 //! Models in the Hugging Face cache layout: `refs/main` names one of `snapshots/<hash>/`.
 
+pub mod adapters;
 mod hash;
 mod layout;
 mod mode;

@@ -1,15 +1,10 @@
-//! From the id of a model or a LoRA adapter to its local folder.
+//! From the id of a model to its local folder.
 
 use std::path::{Path, PathBuf};
 
 use super::layout::Layout;
 use crate::fs::tree::absolute;
 use crate::runtime::{Env, Error, Options, Result, Status};
-use crate::store::Location;
-use crate::store::file::check_relative;
-
-/// How much of an id goes into an adapter's folder name, which a digest makes unique.
-const MAX_LABEL_CHARS: usize = 48;
 
 pub fn model_folder(id: &str, mut options: Options) -> Result<PathBuf> {
     let (cache, wants_snapshot) = (options.text("cache"), options.flag("snapshot", false)?);
@@ -25,25 +20,6 @@ pub fn model_folder(id: &str, mut options: Options) -> Result<PathBuf> {
         None if is_local => Ok(root),
         _ => Err(Status::NotFound.error(format!("{} holds no whole model", root.display()))),
     }
-}
-
-/// `id` is `base:adapter`, and `url` holds a folder for each adapter.
-pub fn lora_folder(url: &str, id: &str, mut options: Options) -> Result<PathBuf> {
-    let (cache, wants_remote) = (options.text("cache"), options.flag("remote", false)?);
-    options.finish()?;
-    let location = Location::parse(url)?;
-    let parts = id.split_once(':').filter(|(base, _)| !base.is_empty());
-    let (base, adapter) = parts.ok_or_else(|| Error::invalid(format!("the LoRA id {id:?} is not base:adapter")))?;
-    check_relative(adapter).map_err(|error| error.context(format_args!("the adapter in {id:?}")))?;
-    if wants_remote {
-        return Ok(adapter.into());
-    }
-    let label = |text: &str| {
-        let safe = |c: char| if c.is_ascii_alphanumeric() || "-_.".contains(c) { c } else { '-' };
-        text.chars().take(MAX_LABEL_CHARS).map(safe).collect::<String>()
-    };
-    let digest = blake3::hash(format!("{location}\0{id}").as_bytes()).to_hex();
-    Ok(hub_cache(cache)?.join(format!("adapters--{}", label(base))).join(format!("{}--{digest:.24}", label(adapter))))
 }
 
 /// The Hub's own rule for ids, under which no two of them share a folder.
@@ -64,7 +40,7 @@ fn repository_folder(id: &str) -> Result<String> {
 }
 
 /// The folder that huggingface_hub would use.
-fn hub_cache(given: Option<String>) -> Result<PathBuf> {
+pub(super) fn hub_cache(given: Option<String>) -> Result<PathBuf> {
     if let Some(given) = given {
         return absolute(&given);
     }

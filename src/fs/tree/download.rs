@@ -31,20 +31,31 @@ pub struct Listing {
     pub files: Files,
     /// The folders that have a marker object.
     marked: Vec<String>,
+    /// The path named a file, so this is not all that its folder holds.
+    is_one_file: bool,
 }
 
 impl Transfer {
     pub async fn download_tree(mut self, root: PathBuf, rules: Rules) -> Result<()> {
-        self.refuse_overlap(&root).await?;
+        let listing = self.lock_and_list(&root, &rules).await?;
+        self.download_listed(root, listing, rules).await
+    }
+
+    pub async fn lock_and_list(&mut self, root: &Path, rules: &Rules) -> Result<Listing> {
+        self.refuse_overlap(root).await?;
         // Before the directory is made, so that a mistake leaves nothing behind.
-        let (prefix, mut listing) = (self.prefix.clone(), self.checked_listing(&rules).await?);
-        if self.lock(root.join(DOWNLOAD_LOCK)).await? {
-            // The download that went first may have seen newer files, which must not be pruned or replaced.
-            self.prefix = prefix.clone();
-            listing = self.checked_listing(&rules).await?;
+        let (prefix, listing) = (self.prefix.clone(), self.checked_listing(rules).await?);
+        if !self.lock(root.join(DOWNLOAD_LOCK)).await? {
+            return Ok(listing);
         }
-        let prunes = rules.prune && self.prefix == prefix;
-        let Listing { mut files, marked } = listing;
+        // The download that went first may have seen newer files, which must not be pruned or replaced.
+        self.prefix = prefix;
+        self.checked_listing(rules).await
+    }
+
+    pub async fn download_listed(self, root: PathBuf, listing: Listing, rules: Rules) -> Result<()> {
+        let Listing { mut files, marked, is_one_file } = listing;
+        let prunes = rules.prune && !is_one_file;
         let kept: Option<BTreeSet<_>> = prunes.then(|| files.keys().cloned().collect());
         let (folder, markers) = (root.clone(), marked.clone());
         let missing = self.on_disk(move || {
@@ -74,8 +85,9 @@ impl Transfer {
     }
 
     async fn checked_listing(&mut self, rules: &Rules) -> Result<Listing> {
-        let Listing { mut files, mut marked } = self.listing().await?;
-        if files.is_empty() {
+        let Listing { mut files, mut marked, .. } = self.listing().await?;
+        let is_one_file = files.is_empty();
+        if is_one_file {
             if !marked.is_empty() {
                 return Err(self.nothing_there());
             }
@@ -87,7 +99,7 @@ impl Transfer {
         }
         marked.retain(|name| rules.selects(name));
         self.check_names(files.keys().filter(|name| rules.selects(name)).chain(&marked), &files)?;
-        Ok(Listing { files, marked })
+        Ok(Listing { files, marked, is_one_file })
     }
 
     /// Every page. Servers list in any order.

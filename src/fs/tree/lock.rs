@@ -13,6 +13,8 @@ use crate::runtime::{Error, Result};
 /// The directory's own lock belongs to conditional `file://` writes, which must not wait for a download.
 pub const DOWNLOAD_LOCK: &str = ".ferry-tmp-lock";
 
+/// An eviction can remove an empty folder between its making and the opening of its lock.
+const REOPENS: usize = 8;
 const FIRST_PAUSE: Duration = Duration::from_millis(2);
 const LONGEST_PAUSE: Duration = Duration::from_millis(100);
 
@@ -23,9 +25,9 @@ pub struct Lock {
 
 impl Lock {
     /// `None` if another has it.
-    fn attempt(path: &Path) -> Result<Option<Self>> {
-        make_parent(path)?;
-        let file = at(path, File::options().append(true).create(true).open(path))?;
+    pub fn attempt(path: &Path) -> Result<Option<Self>> {
+        let open = || make_parent(path).and_then(|()| at(path, File::options().append(true).create(true).open(path)));
+        let file = (0..REOPENS).fold(open(), |opened, _| opened.or_else(|_| open()))?;
         match file.try_lock() {
             Ok(()) => {}
             Err(TryLockError::WouldBlock) => return Ok(None),

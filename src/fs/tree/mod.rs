@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use self::lock::Lock;
+pub use self::lock::{DOWNLOAD_LOCK, Lock};
 use super::Fs;
 use super::folders::prefix_of;
 use crate::runtime::codes::FERRY_PRIORITY_BULK;
@@ -52,6 +52,11 @@ impl Rules {
 
     pub fn everything(durable: bool) -> Self {
         Self { durable, ..Self::default() }
+    }
+
+    /// Leaves the destination with the source's files and no others.
+    pub fn mirror(durable: bool) -> Self {
+        Self { prune: true, ..Self::everything(durable) }
     }
 
     pub fn selects(&self, name: &str) -> bool {
