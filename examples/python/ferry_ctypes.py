@@ -26,6 +26,7 @@ class Status(enum.IntEnum):
     CLOSED = 7
     INVALID = 8
     SIZE_MISMATCH = 9
+    CONFLICT = 18
 
 
 class Span(ctypes.Structure):

@@ -11,6 +11,7 @@ import dataclasses
 import functools
 import io
 import os
+import uuid
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -20,6 +21,7 @@ from typing import Any
 from ferry_ctypes import (
     OPTIONS,
     OUT,
+    FerryError,
     Handle,
     Request,
     Runtime,
@@ -45,6 +47,12 @@ class Range(ctypes.Structure):
     _fields_ = [("path", c_char_p), ("offset", c_uint64), ("spans", POINTER(Span)), ("span_count", c_size_t)]
 
 
+class EntryHead(ctypes.Structure):
+    """The first fields of a ferry_entry."""
+
+    _fields_ = [("name", c_char_p), ("name_len", c_size_t), ("version", c_char_p)]
+
+
 TEXT_OUT = (c_char_p, c_size_t, POINTER(c_size_t))
 declare("ferry_fs_open", c_int32, c_void_p, c_char_p, OPTIONS, OUT)
 declare("ferry_path_join", c_int32, c_char_p, c_char_p, *TEXT_OUT)
@@ -53,6 +61,8 @@ declare("ferry_checkpoint_prefix", c_int32, c_uint32, c_uint32, OPTIONS, *TEXT_O
 declare("ferry_writer_open", c_int32, c_void_p, c_char_p, OPTIONS, OUT)
 declare("ferry_reader_take", c_int32, c_void_p, OUT)
 declare("ferry_reader_seek", c_int32, c_void_p, c_int64, c_uint32, POINTER(c_uint64))
+declare("ferry_request_entries", POINTER(EntryHead), c_void_p, POINTER(c_size_t))
+declare_request("ferry_fs_list", c_void_p, c_char_p, c_char_p)
 declare_request("ferry_fs_stat", c_void_p, c_char_p)
 declare_request("ferry_fs_remove", c_void_p, c_char_p)
 declare_request("ferry_fs_rename", c_void_p, c_char_p, c_char_p)
@@ -133,10 +143,13 @@ class FerryFileSystem(filesystem.FileSystemBase):
             raise ValueError(f"{path} is not under {self.root}")
         return c_text(str(path).removeprefix(self.root))
 
+    def _open_writer(self, path: Path, options: Options | None = None) -> Handle:
+        return Handle("ferry_writer", lib.ferry_writer_open, self.handle, self._inside(path), c_options(options))
+
     @contextmanager
     def create_stream(self, path: Path, mode: str) -> Iterator[io.IOBase]:
         if mode == "wb":
-            with Handle("ferry_writer", lib.ferry_writer_open, self.handle, self._inside(path), None) as writer:
+            with self._open_writer(path) as writer:
                 yield _WriteStream(writer)
                 Request(lib.ferry_writer_finish, writer).ok()
         elif mode == "rb":
@@ -165,8 +178,17 @@ class FerryFileSystem(filesystem.FileSystemBase):
         """A folder exists once something is in it."""
 
     def exists(self, path: Path) -> bool:
+        return self.version(path) is not None
+
+    def version(self, path: Path) -> str | None:
         request = Request(lib.ferry_fs_stat, self.handle, self._inside(path))
-        return request.wait() != Status.NOT_FOUND and bool(request.ok())
+        if request.wait() == Status.NOT_FOUND:
+            return None
+        return lib.ferry_request_entries(request.ok(), byref(c_size_t()))[0].version.decode()
+
+    def is_known_empty(self) -> bool:
+        request = Request(lib.ferry_fs_list, self.handle, None, None)
+        return request.wait() == Status.OK and not lib.ferry_request_entries(request, byref(c_size_t()))
 
     def rm_file(self, path: Path) -> None:
         Request(lib.ferry_fs_remove, self.handle, self._inside(path)).ok()
@@ -176,19 +198,31 @@ class FerryFileSystem(filesystem.FileSystemBase):
         return lib.ferry_checkpoint_validate_id(c_text(checkpoint_id)) == Status.OK
 
 
-class _ReplacingFileSystem(FerryFileSystem):
+class _FencedFileSystem(FerryFileSystem):
+    """PyTorch writes temporary metadata, removes the old and renames. Here one conditional write does all three."""
+
+    replaces: str | None = None
+
+    def _open_writer(self, path: Path, options: Options | None = None) -> Handle:
+        if self.replaces is not None and str(path).endswith(".tmp"):
+            return super()._open_writer(str(path).removesuffix(".tmp"), {"if_version": self.replaces})
+        return super()._open_writer(str(path).removesuffix(".tmp"), {"create_only": "true"})
+
     def rm_file(self, path: Path) -> None:
-        """PyTorch removes the old metadata before its rename, which would leave no checkpoint for a moment."""
+        """The old metadata is gone already."""
+
+    def rename(self, path: Path, new_path: Path) -> None:
+        """The new metadata has its name already."""
 
 
 class FerryWriter(filesystem.FileSystemWriter):
-    """Over an existing checkpoint it writes shards under new names, so the old one stays whole until it is replaced."""
+    """Never overwrites a shard, so the old checkpoint is whole until it is replaced. Of two racing saves, one fails."""
 
     validate_checkpoint_id = FerryFileSystem.validate_checkpoint_id
 
     def __init__(self, path: Path, options: Options | None = None, strategy: Options | None = None, **settings: Any):
         super().__init__(path, sync_files=False, **settings)
-        self.fs, self.strategy = _ReplacingFileSystem(options), dict(strategy or {})
+        self.fs, self.strategy = _FencedFileSystem(options), dict(strategy or {})
         self.path = self.fs.init_path(path)
 
     @property
@@ -197,7 +231,8 @@ class FerryWriter(filesystem.FileSystemWriter):
         return None if self.use_collectives else self.rank
 
     def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
-        mark = f"{self.save_id}_" if self.fs.exists(self._get_metadata_path(self._own_rank)) else ""
+        self.fs.replaces = self.fs.version(self._get_metadata_path(self._own_rank))
+        mark = "" if self.fs.is_known_empty() else f"{uuid.uuid4()}_"
 
         def prefixed(rank: int, plan: SavePlan) -> SavePlan:
             prefix = _text_from(lib.ferry_checkpoint_prefix, rank, len(plans), c_options(self.strategy))
@@ -206,15 +241,27 @@ class FerryWriter(filesystem.FileSystemWriter):
         return [prefixed(rank, plan) for rank, plan in enumerate(plans, self._own_rank or 0)]
 
     def finish(self, metadata: Any, results: Any) -> None:
-        reader, replaced = FerryReader(self.path, self.fs.options), set()
-        if self.fs.exists(self._get_metadata_path(self._own_rank)):
-            replaced = _shards_of(reader.read_metadata(rank=self._own_rank))
-        super().finish(metadata, results)
+        reader = FerryReader(self.path, self.fs.options)
+
+        def published() -> set[str]:
+            exists = self.fs.exists(self._get_metadata_path(self._own_rank))
+            return _shards_of(reader.read_metadata(rank=self._own_rank)) if exists else set()
+
+        def remove(shards: set[str]) -> None:
+            try:
+                for name in shards:
+                    reader.fs.rm_file(reader.fs.concat_path(self.path, name))
+            except OSError as error:
+                warnings.warn(f"shards that no checkpoint uses remain: {error}", stacklevel=3)
+
+        replaced = published()
         try:
-            for name in replaced - _shards_of(metadata):
-                reader.fs.rm_file(reader.fs.concat_path(self.path, name))
-        except OSError as error:
-            warnings.warn(f"the checkpoint is saved, but shards of the old one remain: {error}", stacklevel=2)
+            super().finish(metadata, results)
+        except FerryError as error:
+            if error.status == Status.CONFLICT:
+                remove({result.storage_data.relative_path for rank in results for result in rank} - published())
+            raise
+        remove(replaced - _shards_of(metadata))
 
 
 def _shards_of(metadata: Any) -> set[str]:

@@ -39,11 +39,32 @@ def their_strategy(strategy="default", epoch=None, prefix=None):
 
 
 class Doomed(FerryWriter):
-    """Dies at the last moment: its shards and its temporary metadata are written."""
+    """Dies at the last moment, when its shards are written."""
 
     def finish(self, metadata, results):
-        self.fs.rename = lambda *_: sys.exit("doomed")
-        super().finish(metadata, results)
+        sys.exit("doomed")
+
+
+def overtaken(url, seed, moment):
+    """A writer during whose save, just before the method `moment`, another saves `seed` whole."""
+    writer = FerryWriter(url)
+    method = getattr(writer, moment)
+
+    def late(*args, **kwargs):
+        dcp.save(state(seed, init_device_mesh("cpu", (1,))), storage_writer=FerryWriter(url))
+        return method(*args, **kwargs)
+
+    setattr(writer, moment, late)
+    return writer
+
+
+def must_fail(state_dict, writer, cause):
+    try:
+        dcp.save(state_dict, storage_writer=writer)
+    except dcp.CheckpointException as error:
+        assert cause in str(error)
+    else:
+        raise AssertionError("the save succeeded")
 
 
 def step(mesh, action, library, url, seed, strategy):
@@ -56,10 +77,9 @@ def step(mesh, action, library, url, seed, strategy):
         assert loaded.pop("extra") == expected.pop("extra")
         assert all(torch.equal(loaded[name], expected[name]) for name in expected)
     elif action == "fail":
-        try:
-            dcp.save(expected, storage_writer=Doomed(url))
-        except dcp.CheckpointException as error:
-            assert "doomed" in str(error)
+        must_fail(expected, Doomed(url), "doomed")
+    elif action in ("write_data", "finish"):
+        must_fail(state(-1, mesh), overtaken(url, seed, action), "CONFLICT")
     elif library == "ferry":
         dcp.save(expected, storage_writer=FerryWriter(url, strategy=strategy, thread_count=2))
     else:

@@ -62,3 +62,15 @@ def test_an_overwrite_is_atomic_and_removes_the_old_shards(job, bucket, direct):
     steps += [("load", "ferry", 3), ("load", "s3torchconnector", 3)]
     job(2, [[action, library, url, seed, {}] for action, library, seed in steps])
     assert ".metadata" in direct.names("run") and "__0_0.distcp" not in direct.names("run")
+
+
+def test_a_save_that_is_overtaken_fails_and_spoils_nothing(job, bucket, direct):
+    # In an empty folder the two meet at the shards, and otherwise at the metadata.
+    races = [("write_data", 1), ("load", 1), ("finish", 2), ("load", 2), ("write_data", 3), ("load", 3)]
+    steps = [[action, "ferry", f"s3://{bucket}/run", seed, {}] for action, seed in races]
+    first = [("finish", 4), ("load", 4)]
+    after_a_crash = [("fail", 5), ("save", 6), ("load", 6)]
+    for folder, actions in [("first", first), ("crashed", after_a_crash)]:
+        steps += [[action, "ferry", f"s3://{bucket}/{folder}", seed, {}] for action, seed in actions]
+    job(1, steps)
+    assert len(direct.names("run")) == len(direct.names("first")) == 2
