@@ -1,6 +1,7 @@
 import os
 import random
 import socket
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -256,6 +257,17 @@ def test_a_client_cannot_use_a_wildcard(runtime):
 
 def test_threads_are_named_block_signals_sleep_when_idle_and_go_with_their_descriptors_on_close():
     run(sys.executable, __file__, env={"PYTHONPATH": ROOT / "tests"})
+
+
+def test_a_program_that_the_host_starts_inherits_no_descriptor():
+    def inherited():
+        return subprocess.run(["ls", "/proc/self/fd"], close_fds=False, capture_output=True, check=True).stdout
+
+    before = inherited()
+    with Runtime() as runtime, mq.Server(runtime).on("echo", 0, echo).start() as server:
+        client = mq.Client(runtime, server.url)
+        client.call("echo").ok()
+        assert inherited() == before
 
 
 def check_resources():
