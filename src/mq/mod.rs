@@ -6,11 +6,15 @@ pub mod protocol;
 mod server;
 mod transport;
 
+use std::sync::Arc;
 use std::time::Duration;
 
+use self::budget::Budget;
 pub use self::client::Client;
 use self::protocol::Dialect;
 pub use self::server::{Call, Server};
+use self::transport::zmtp;
+use crate::runtime::metrics::Gauge;
 use crate::runtime::units::{GIB, KIB, MIB, TIB, format_duration, format_size};
 use crate::runtime::{Error, Options, Result};
 
@@ -24,6 +28,7 @@ const MAX_SPIN: Duration = Duration::from_millis(1);
 #[derive(Clone, Copy)]
 struct Settings {
     dialect: Dialect,
+    dead_after: Duration,
     max_message: usize,
     queue_size: usize,
     queue_bytes: usize,
@@ -35,6 +40,7 @@ impl Settings {
     fn finish(mut options: Options) -> Result<Self> {
         let dialect =
             options.typed("dialect", None, &"none", Dialect::CHOICES, |text| Dialect::find(text).map(Some))?;
+        let dead_after = options.period("dead_after", Duration::from_secs(30))?;
         let max_message = options.size("max_message", 256 * MIB, KIB..=2 * GIB)? as usize;
         let queue_size = options.count("queue_size", 16384, 1..=1 << 24)?;
         let queue_bytes = options.size("queue_bytes", GIB, KIB..=TIB)? as usize;
@@ -44,7 +50,12 @@ impl Settings {
         }
         options.finish()?;
         let missing = || Error::invalid(format!("option dialect is required, and must be {}", Dialect::CHOICES));
-        Ok(Self { dialect: dialect.ok_or_else(missing)?, max_message, queue_size, queue_bytes, spin })
+        Ok(Self { dialect: dialect.ok_or_else(missing)?, dead_after, max_message, queue_size, queue_bytes, spin })
+    }
+
+    /// The room for messages that are still arriving. One of any allowed size fits.
+    fn intake(&self, gauge: &Gauge) -> Arc<Budget> {
+        Budget::new(self.queue_bytes.max(self.max_message + zmtp::ALLOWANCE), gauge)
     }
 
     fn check_size(&self, what: &str, bytes: usize) -> Result<()> {

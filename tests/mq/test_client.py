@@ -216,7 +216,7 @@ def test_no_reply_stops_the_client(stage):
     server.send(identity, *request, b"fine")
     assert call.ok().data == b"fine"
 
-    for size, status in [(1025, "INVALID"), (1 << 20, "UNAVAILABLE"), (1024, "OK")]:
+    for size, status in [(1025, "INVALID"), (1 << 20, "INVALID"), (1024, "OK")]:
         call = client.call("large")
         while (request := server.receive())[2] != pack("large"):
             pass

@@ -250,7 +250,8 @@ def test_no_message_stops_the_server(stage, dialect):
             connection.sendall(start + rng.randbytes(200))
 
     ours = stage.client(server, dialect)
-    assert ours.call("my.echo", bytes(1 << 20)).wait() == "UNAVAILABLE"
+    large = ours.call("my.echo", bytes(1 << 20))
+    assert large.wait() == "INVALID" and "the call has 1048576 bytes" in large.errors[0]
     assert ours.call("my.echo", b"alive").ok().data == b"alive"
 
 

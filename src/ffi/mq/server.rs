@@ -112,7 +112,8 @@ pub unsafe extern "C" fn ferry_mq_server_add_handler(
     }
 }
 
-/// Checks the set-up and starts serving. After INVALID the set-up can be amended; after OK it is fixed.
+/// Checks the set-up and starts serving. Until then clients have no connection. After INVALID the set-up can be amended;
+/// after OK it is fixed.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ferry_mq_server_start(server: *mut ferry_mq_server) -> ferry_status {
     // SAFETY: the header's rules.

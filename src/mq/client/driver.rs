@@ -74,9 +74,9 @@ impl Driver {
                 self.disconnect();
             }
             let mut busy = self.receive();
-            let mut deadline = self.link.next_attempt();
-            match self.link.socket() {
-                Some(socket) => busy |= !self.unsent.is_empty() && socket.is_ready(),
+            let mut deadline = self.link.deadline();
+            match self.link.open() {
+                Some(wire) => busy |= !self.unsent.is_empty() && wire.has_room(),
                 None => deadline = deadline.into_iter().chain(self.expire_unsent()).min(),
             }
             // Calls that cannot leave are watched at once, so that none leaves after it was cancelled.
@@ -103,10 +103,10 @@ impl Driver {
 
     /// False if the connection broke.
     fn send(&mut self) -> bool {
-        let Some(socket) = self.link.socket() else { return true };
+        let Some(wire) = self.link.open() else { return true };
         while let Some(mut first) = self.unsent.first_entry() {
             let (uid, (_, call)) = (*first.key(), first.get_mut());
-            let outcome = socket.send(&msgpack::pack([Token::Int(uid.into())]), &mut call.frames, &mut call.charge);
+            let outcome = wire.send(msgpack::pack([Token::Int(uid.into())]), &mut call.frames, &mut call.charge);
             if outcome == Sent::Full {
                 break;
             }
@@ -120,12 +120,12 @@ impl Driver {
 
     /// True if there may be more to read.
     fn receive(&mut self) -> bool {
-        let Some(socket) = self.link.socket() else { return false };
         for _ in 0..BATCH {
-            let Some(frames) = socket.receive() else { return false };
-            match reply::call_of(&frames).and_then(|uid| self.sent.remove_entry(&uid)) {
+            let Some(arrival) = self.link.receive() else { return false };
+            let Some(message) = arrival else { continue };
+            match reply::call_of(&message.frames).and_then(|uid| self.sent.remove_entry(&uid)) {
                 Some((uid, answer)) => {
-                    drop(answer.send(Ok(frames)));
+                    drop(answer.send(Ok(message)));
                     self.requests.answered(uid);
                 }
                 None => self.ignored.inc(),
@@ -137,15 +137,14 @@ impl Driver {
     fn disconnect(&mut self) {
         // A server may answer and then close.
         while !self.sent.is_empty() && !self.guard.scope().is_closed() && self.receive() {}
-        if self.link.socket().is_some() {
+        if self.link.open().is_some() {
             log::info!("lost the connection to {}", self.guard.scope().name());
             self.disconnects.inc();
             self.down_since = Instant::now();
         }
         self.link.reset();
         for (_, answer) in self.sent.drain() {
-            let why = "the connection ended before the reply came, so the call may have run (the server went away, \
-                       or a frame was far above the receiver's max_message)";
+            let why = "the connection ended before the reply came, so the call may have run";
             drop(answer.send(Err(Status::Unavailable.error(why))));
         }
     }
@@ -159,7 +158,8 @@ impl Driver {
                 return Some(deadline);
             }
             let limit = format_duration(self.connect_timeout);
-            let why = format!("no connection within {limit} (option connect_timeout), so the call was not sent");
+            let mut why = format!("no connection within {limit} (option connect_timeout), so the call was not sent");
+            why.extend(self.link.refusal().map(|refusal| format!(". The server was reached, but {refusal}")));
             drop(first.remove().1.answer.send(Err(Status::Unavailable.error(why))));
         }
     }

@@ -1,15 +1,23 @@
 //! The connection to the server. Each one gets a new socket, so that libzmq cannot deliver a call late to the next.
 
+use std::collections::VecDeque;
 use std::os::fd::RawFd;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use crate::mq::Settings;
-use crate::mq::transport::{Endpoint, Monitor, Signal, Socket, inproc, new_context};
+use crate::mq::budget::{Budget, Charge};
+use crate::mq::transport::zmtp::{Refusal, Role};
+use crate::mq::transport::{
+    Connection, Endpoint, Frame, Message, Monitor, Sent, Signal, Socket, Window, inproc, new_context,
+};
 use crate::runtime::Result;
 
-/// The pause after a connection has ended. libzmq paces the attempts that follow.
-const PAUSE: Duration = Duration::from_millis(50);
+/// The pause after a connection has ended. It doubles with each attempt that fails.
+const MIN_PAUSE: Duration = Duration::from_millis(50);
+const MAX_PAUSE: Duration = Duration::from_millis(500);
+/// The calls that libzmq holds before others wait with us, where a cancel can still stop them.
+const WINDOW: usize = 1024;
 
 /// How the end of a connection is noticed.
 enum Watch {
@@ -17,101 +25,159 @@ enum Watch {
     Inproc(Weak<zmq::Context>),
 }
 
-struct Connection {
+/// One attempt to reach the server, and the connection that comes of it.
+pub struct Wire {
     socket: Socket,
     watch: Watch,
-    ready: bool,
+    connection: Connection,
+    replies: VecDeque<Message>,
+    /// When to give up on the handshake. `None` until the server is reached.
+    give_up: Option<Instant>,
+    refusal: Option<Refusal>,
+}
+
+impl Wire {
+    pub fn has_room(&self) -> bool {
+        self.connection.has_room()
+    }
+
+    pub fn send(&mut self, uid: Frame, frames: &mut Vec<Frame>, charge: &mut Option<Charge>) -> Sent {
+        self.connection.send(&mut self.socket, Some(uid), frames, charge)
+    }
+
+    fn is_open(&self) -> bool {
+        self.connection.reader.is_open()
+    }
+
+    fn handshake_deadline(&self) -> Option<Instant> {
+        self.give_up.filter(|_| !self.is_open())
+    }
 }
 
 pub struct Link {
-    connection: Option<Connection>,
+    wire: Option<Wire>,
     context: Option<zmq::Context>,
     endpoint: Endpoint,
     settings: Settings,
-    dead_after: Duration,
+    intake: Arc<Budget>,
+    signal: Arc<Signal>,
     next_attempt: Option<Instant>,
+    pause: Duration,
+    refusal: Option<Refusal>,
 }
 
 impl Link {
-    pub fn new(endpoint: Endpoint, settings: Settings, dead_after: Duration, signal: &Arc<Signal>) -> Result<Self> {
+    pub fn new(endpoint: Endpoint, settings: Settings, intake: Arc<Budget>, signal: &Arc<Signal>) -> Result<Self> {
         let context = if matches!(endpoint, Endpoint::Inproc(_)) {
             inproc::watch(signal);
             None
         } else {
             Some(new_context()?)
         };
-        let mut link = Self { connection: None, context, endpoint, settings, dead_after, next_attempt: None };
-        link.connection = link.connect()?;
+        let (signal, pause) = (signal.clone(), MIN_PAUSE);
+        let mut link =
+            Self { wire: None, context, endpoint, settings, intake, signal, next_attempt: None, pause, refusal: None };
+        link.wire = link.connect()?;
         Ok(link)
     }
 
-    /// The socket, while it is connected.
-    pub fn socket(&mut self) -> Option<&mut Socket> {
-        self.connection.as_mut().filter(|connection| connection.ready).map(|connection| &mut connection.socket)
+    /// The wire, once its handshake is done.
+    pub fn open(&mut self) -> Option<&mut Wire> {
+        self.wire.as_mut().filter(|wire| wire.is_open())
+    }
+
+    /// What was wrong with the server, if the last attempt reached it.
+    pub fn refusal(&self) -> Option<Refusal> {
+        self.refusal
     }
 
     /// The descriptors of the socket and of its monitor.
     pub fn fds(&self) -> [Option<RawFd>; 2] {
-        let Some(Connection { socket, watch, ready }) = &self.connection else { return [None; 2] };
-        [ready.then(|| socket.fd()), if let Watch::Network(monitor) = watch { Some(monitor.fd()) } else { None }]
+        let Some(Wire { socket, watch, .. }) = &self.wire else { return [None; 2] };
+        [Some(socket.fd()), if let Watch::Network(monitor) = watch { Some(monitor.fd()) } else { None }]
     }
 
-    pub fn next_attempt(&self) -> Option<Instant> {
-        self.next_attempt
+    /// When `update` is next needed.
+    pub fn deadline(&self) -> Option<Instant> {
+        self.wire.as_ref().map_or(self.next_attempt, Wire::handshake_deadline)
+    }
+
+    /// `None` once there is nothing to read, and `Some(None)` for bytes that do not yet make a reply.
+    pub fn receive(&mut self) -> Option<Option<Message>> {
+        let wire = self.wire.as_mut().filter(|wire| wire.refusal.is_none())?;
+        if wire.replies.is_empty() {
+            let (_, bytes) = wire.socket.read()?;
+            wire.give_up.get_or_insert_with(|| Instant::now() + self.settings.dead_after);
+            if let Err(why) = wire.connection.read(&mut wire.socket, &bytes, |reply| wire.replies.push_back(reply)) {
+                (wire.refusal, wire.give_up) = (Some(why), Some(Instant::now()));
+            }
+        }
+        Some(wire.replies.pop_front())
     }
 
     /// Takes in what has happened to the connection. False if it has ended, and must be reset once it is drained.
     pub fn update(&mut self, monitor_readable: bool) -> bool {
-        if self.connection.is_none() && self.next_attempt.is_none_or(|at| at <= Instant::now()) {
+        if self.wire.is_none() && self.next_attempt.is_none_or(|at| at <= Instant::now()) {
             self.next_attempt = None;
             match self.connect() {
-                Ok(connection) => self.connection = connection,
+                Ok(wire) => self.wire = wire,
                 Err(error) => {
                     log::warn!("cannot connect to {}: {error}", self.endpoint);
-                    self.next_attempt = Some(Instant::now() + 20 * PAUSE);
+                    self.next_attempt = Some(Instant::now() + 2 * MAX_PAUSE);
                 }
             }
         }
-        match &mut self.connection {
-            Some(Connection { watch: Watch::Inproc(server), .. }) => server.strong_count() > 0,
-            Some(Connection { watch: Watch::Network(monitor), ready, .. }) if monitor_readable => {
-                std::iter::from_fn(|| monitor.next())
-                    .inspect(|connected| *ready |= connected)
-                    .all(|connected| connected)
-            }
-            _ => true,
-        }
+        let Some(wire) = &self.wire else { return true };
+        let ended = match &wire.watch {
+            Watch::Inproc(server) => server.strong_count() == 0,
+            Watch::Network(monitor) => monitor_readable && monitor.has_fired(),
+        };
+        !ended && wire.handshake_deadline().is_none_or(|at| at > Instant::now())
     }
 
     pub fn reset(&mut self) {
-        self.connection = None;
-        self.next_attempt = Some(Instant::now() + PAUSE);
+        if self.open().is_some() {
+            (self.pause, self.refusal) = (MIN_PAUSE, None);
+        } else {
+            // Its first bytes may say why.
+            (0..16).find(|_| self.receive().is_none());
+            let reached = self.wire.as_ref().filter(|wire| wire.handshake_deadline().is_some());
+            let unanswered = "it did not complete the handshake: it may not have started, or have too many clients";
+            self.refusal = reached.map(|wire| wire.refusal.unwrap_or(unanswered));
+        }
+        self.wire = None;
+        self.next_attempt = Some(Instant::now() + self.pause);
+        self.pause = MAX_PAUSE.min(2 * self.pause);
     }
 
     /// Closes the socket. Dropping the result waits for libzmq's threads, which may be inside a name lookup.
     pub fn close(&mut self) -> Option<zmq::Context> {
-        self.connection = None;
+        self.wire = None;
         self.context.take()
     }
 
-    fn connect(&self) -> Result<Option<Connection>> {
-        let dealer = |context: &zmq::Context| Socket::dealer(context, &self.settings, self.dead_after);
-        match (&self.endpoint, &self.context) {
+    fn connect(&self) -> Result<Option<Wire>> {
+        let Settings { dead_after, max_message, .. } = self.settings;
+        let (mut socket, watch, peer, give_up) = match (&self.endpoint, &self.context) {
             (Endpoint::Inproc(name), _) => {
-                let connect = |context: &_| dealer(context).and_then(|new| new.connect(inproc::ADDRESS).map(|()| new));
-                let Some((socket, server)) = inproc::with_server(name, connect) else { return Ok(None) };
-                Ok(Some(Connection { socket: socket?, watch: Watch::Inproc(server), ready: true }))
+                let connect = |context: &_| {
+                    let mut socket = Socket::client(context, dead_after)?;
+                    socket.connect(inproc::ADDRESS).map(|peer| (socket, peer))
+                };
+                let Some((connected, server)) = inproc::with_server(name, connect) else { return Ok(None) };
+                let (socket, peer) = connected?;
+                (socket, Watch::Inproc(server), peer, Some(Instant::now() + dead_after))
             }
             (endpoint, Some(context)) => {
-                let socket = dealer(context)?;
+                let mut socket = Socket::client(context, dead_after)?;
                 let monitor = socket.monitor(context)?;
-                // Its descriptor signals only after it has once been found empty.
-                monitor.next();
-                let connection = Connection { socket, watch: Watch::Network(monitor), ready: false };
-                connection.socket.connect(&endpoint.to_string())?;
-                Ok(Some(connection))
+                let peer = socket.connect(&endpoint.to_string())?;
+                (socket, Watch::Network(monitor), peer, None)
             }
-            (_, None) => Ok(None),
-        }
+            (_, None) => return Ok(None),
+        };
+        let window = Window::new(WINDOW, Some(self.signal.clone()));
+        let connection = Connection::new(&mut socket, peer, Role::Client, window, max_message, self.intake.clone());
+        Ok(Some(Wire { socket, watch, connection, replies: VecDeque::new(), give_up, refusal: None }))
     }
 }

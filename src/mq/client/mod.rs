@@ -15,7 +15,7 @@ use self::driver::Driver;
 use self::link::Link;
 use super::budget::{Charge, Gauges, Quota};
 use super::protocol::{Type, reply};
-use super::transport::{Endpoint, Frame, Signal};
+use super::transport::{Endpoint, Message, Signal};
 use super::{MAX_PAYLOADS, Settings};
 use crate::runtime::codes::FERRY_PRIORITY_GET;
 use crate::runtime::{Error, Launch, Operation, Options, Output, Result, Scope, Status, Submit, threads};
@@ -23,7 +23,7 @@ use crate::runtime::{Error, Launch, Operation, Options, Output, Result, Scope, S
 const CALL: Operation = Operation { name: "call", flags: 0, priority: FERRY_PRIORITY_GET };
 
 /// Takes a call's reply, or the reason that none will come.
-type Answer = oneshot::Sender<Result<Vec<Frame>>>;
+type Answer = oneshot::Sender<Result<Message>>;
 
 /// A call that has not been handed to the socket.
 struct Unsent {
@@ -48,7 +48,6 @@ impl Client {
     pub fn open(runtime: &Arc<Scope>, url: &str, mut options: Options) -> Result<Self> {
         let timeout = options.limit("timeout", Some(Duration::from_secs(60)))?;
         let connect_timeout = options.period("connect_timeout", Duration::from_secs(10))?;
-        let dead_after = options.period("dead_after", Duration::from_secs(30))?;
         let settings = Settings::finish(options)?;
         let endpoint = Endpoint::parse(url)?;
         endpoint.check_connectable()?;
@@ -56,11 +55,12 @@ impl Client {
         let scope = runtime.child("mq", endpoint.to_string(), timeout)?;
         let (guard, metrics) = (scope.enter()?, &scope.runtime().metrics);
         let (inbox, signal) = (Arc::new(Mutex::new(Some(Vec::new()))), Signal::new()?);
-        let link = Link::new(endpoint, settings, dead_after, &signal)?;
+        let gauges = Gauges::new(metrics, "client");
+        let link = Link::new(endpoint, settings, settings.intake(&gauges.bytes), &signal)?;
         let driver = Driver::new(guard.clone(), link, inbox.clone(), signal.clone(), connect_timeout);
         threads::spawn("ferry-mq-client", move || driver.run(settings.spin))?;
         signal.raise_on_close(&guard);
-        let quota = Quota::new(&settings, &Gauges::new(metrics, "client"));
+        let quota = Quota::new(&settings, &gauges);
         Ok(Self { scope, settings, quota, inbox, signal })
     }
 
@@ -83,8 +83,8 @@ impl Client {
         let (answer, answered): (Answer, _) = oneshot::channel();
         let launch = self.scope.submit_one(CALL, submit, move |job| async move {
             let _slot = slot;
-            let frames = answered.await.unwrap_or_else(|_| Err(Status::Closed.error("the client has stopped")));
-            let output = frames.and_then(|frames| read_reply(&settings, &kind, &frames));
+            let reply = answered.await.unwrap_or_else(|_| Err(Status::Closed.error("the client has stopped")));
+            let output = reply.and_then(|reply| read_reply(&settings, &kind, &reply));
             let output = output.map_err(|error| error.context(format_args!("{kind} on {}", scope.name())))?;
             let size = output.data().map_or(0, <[u8]>::len);
             job.set_output(output);
@@ -107,8 +107,12 @@ impl Client {
     }
 }
 
-fn read_reply(settings: &Settings, kind: &Type, frames: &[Frame]) -> Result<Output> {
-    let Some(value) = reply::read(settings.dialect, kind, frames)? else { return Ok(Output::default()) };
+fn read_reply(settings: &Settings, kind: &Type, reply: &Message) -> Result<Output> {
+    if reply.skipped > 0 {
+        settings.check_size("the reply", reply.payload_size())?;
+        return Err(Status::Corrupt.error("the reply is too large to hold"));
+    }
+    let Some(value) = reply::read(settings.dialect, kind, &reply.frames)? else { return Ok(Output::default()) };
     settings.check_size("the reply", value.len())?;
     // With room for the NUL that follows it.
     let mut data = Vec::with_capacity(value.len() + 1);

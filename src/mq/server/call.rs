@@ -10,7 +10,7 @@ use crate::mq::protocol::reply::{ErrorForm, is_failure};
 use crate::mq::transport::Frame;
 use crate::runtime::{Error, Result, Status};
 
-/// A message from a client: its identity, a uid, a type and the payloads.
+/// A message from a client: a uid, a type and the payloads.
 pub struct Envelope {
     pub peer: Arc<Peer>,
     pub frames: Vec<Frame>,
@@ -31,7 +31,7 @@ impl Call {
     }
 
     pub fn payloads(&self) -> impl Iterator<Item = &[u8]> {
-        self.envelope.frames[3..].iter().map(|frame| &**frame)
+        self.envelope.frames[2..].iter().map(|frame| &**frame)
     }
 
     /// An empty value means none. One that cannot be sent fails the call, so that its client is not left waiting.
@@ -82,7 +82,7 @@ impl Call {
         let full =
             || Status::Busy.error("the call ran, but its client has too many replies unread (option queue_bytes)");
         let charge = charge.ok_or_else(full)?;
-        let frames = [&*frames[1], &*frames[2]].into_iter().chain(value).map(<[u8]>::to_vec).collect();
+        let frames = [&*frames[0], &*frames[1]].into_iter().chain(value).map(<[u8]>::to_vec).collect();
         self.outbox.post(peer, frames, Some(charge))
     }
 }

@@ -19,7 +19,7 @@ use self::router::{Lane, Route, Router};
 use self::station::Station;
 use super::budget::{Gauges, Quota};
 use super::protocol::Type;
-use super::transport::{Endpoint, Socket, inproc, new_context};
+use super::transport::{Clients, Endpoint, Socket, inproc, new_context};
 use super::{MAX_PAYLOADS, Settings};
 use crate::runtime::{Error, Guard, Options, Result, Scope, Status, threads};
 
@@ -65,22 +65,25 @@ pub struct Server {
 /// The bound socket. The name goes first, and the context last, once the socket has lingered.
 struct Listener {
     _claim: Option<inproc::Claim>,
-    socket: Socket,
+    clients: Clients,
     _context: zmq::Context,
 }
 
 impl Server {
     pub fn open(runtime: &Arc<Scope>, url: &str, mut options: Options) -> Result<Self> {
         let linger = options.duration("linger", Duration::from_secs(1))?;
+        let max_clients = options.count("max_clients", 4096, 1..=1 << 20)?;
         let max_unread = options.count("max_unread", 65536, 16..=1 << 24)?;
         let settings = Settings::finish(options)?;
         let endpoint = Endpoint::parse(url)?;
         let _open = runtime.enter()?;
         let context = new_context()?;
-        let mut socket = Socket::router(&context, &settings, linger, max_unread)?;
+        let mut socket = Socket::server(&context, settings.dead_after, linger)?;
         let (url, claim) =
             endpoint.bind(&mut socket, &context).map_err(|error| error.context(format_args!("binding {endpoint}")))?;
-        let listener = Listener { _claim: claim, socket, _context: context };
+        let intake = settings.intake(&Gauges::new(&runtime.runtime().metrics, "server").bytes);
+        let clients = Clients::new(socket, settings, intake, max_clients, max_unread);
+        let listener = Listener { _claim: claim, clients, _context: context };
 
         let scope = runtime.child("mq", url.clone(), None)?;
         let (guard, plan) = (scope.enter()?, Arc::new(Mutex::new(Some(Plan::default()))));

@@ -10,14 +10,14 @@ use crate::mq::Settings;
 use crate::mq::budget::{Budget, Charge};
 use crate::mq::protocol::Type;
 use crate::mq::protocol::reply::ErrorForm;
-use crate::mq::transport::{Frame, Signal};
+use crate::mq::transport::{Frame, PeerId, Signal};
 use crate::runtime::{Error, Guard, Result, Scope, Status};
 
 pub const CLOSING: &str = "it is closing";
 
 /// A connected client.
 pub struct Peer {
-    pub identity: Vec<u8>,
+    pub id: PeerId,
     /// Bytes of replies that have not left for it.
     pub unread: Arc<Budget>,
     /// Its worker in each affinity pool.
@@ -94,7 +94,7 @@ impl Outbox {
     pub fn fail(&self, peer: &Arc<Peer>, frames: &[Frame], form: ErrorForm, kind: &Type, error: &Error) -> Result<()> {
         log::debug!("{kind} on {} failed: {error}", self.scope.name());
         self.failures.with_label_values(&[error.status.name()]).inc();
-        let messages = form.messages(&frames[1], &frames[2], kind, error);
+        let messages = form.messages(&frames[0], &frames[1], kind, error);
         messages.into_iter().try_for_each(|message| self.post(peer, message, None))
     }
 

@@ -12,7 +12,7 @@ use crate::mq::BATCH;
 use crate::mq::budget::{Budget, Charge, Quota};
 use crate::mq::protocol::reply::ErrorForm;
 use crate::mq::protocol::{Id, Type};
-use crate::mq::transport::{Frame, Sent, Waiter};
+use crate::mq::transport::{Arrival, Message, PeerId, Sent, Waiter};
 use crate::runtime::metrics::{Counter, Gauge};
 use crate::runtime::{Result, Status};
 
@@ -33,7 +33,7 @@ pub struct Route {
     pub handler: Handler,
 }
 
-/// Counts a kind of message that is thrown away, and warns of it now and then.
+/// Counts a kind of message or connection that is thrown away, and warns of it now and then.
 struct Drops {
     counter: Counter,
     warned: Option<Instant>,
@@ -43,6 +43,11 @@ impl Drops {
     fn new(outbox: &Outbox, reason: &str) -> Self {
         let (name, help) = ("ferry_mq_dropped_messages_total", "Messages that servers could not answer or deliver.");
         Self { counter: outbox.scope.runtime().metrics.counter(name, help, &[("reason", reason)]), warned: None }
+    }
+
+    fn connections(outbox: &Outbox) -> Self {
+        let (name, help) = ("ferry_mq_refused_connections_total", "Connections that servers did not let in.");
+        Self { counter: outbox.scope.runtime().metrics.counter(name, help, &[]), warned: None }
     }
 
     fn add(&mut self, outbox: &Outbox, what: &str) {
@@ -60,7 +65,7 @@ pub struct Router {
     listener: Listener,
     routes: HashMap<Id<'static>, Arc<Route>>,
     pools: Vec<Pool>,
-    peers: HashMap<Vec<u8>, Arc<Peer>>,
+    peers: HashMap<PeerId, Arc<Peer>>,
     outbox: Arc<Outbox>,
     waiter: Waiter,
     closing: bool,
@@ -68,6 +73,7 @@ pub struct Router {
     malformed: Drops,
     unread: Drops,
     gone: Drops,
+    refused: Drops,
 }
 
 impl Router {
@@ -88,6 +94,7 @@ impl Router {
             routes,
             pools,
             peers,
+            refused: Drops::connections(&outbox),
             outbox,
             closing: false,
             queued_bytes,
@@ -107,9 +114,8 @@ impl Router {
         }
         self.send(self.outbox.take());
         let received = self.receive();
-        self.waiter.observe(received);
         if received == 0 && idle(self) {
-            self.waiter.wait([Some(self.listener.socket.fd()), None], None);
+            self.waiter.wait([Some(self.listener.clients.fd()), None], None);
         }
     }
 
@@ -127,7 +133,7 @@ impl Router {
 
     fn send(&mut self, replies: Vec<Outgoing>) {
         for Outgoing { peer, mut frames, mut charge } in replies {
-            match self.listener.socket.send(&peer.identity, &mut frames, &mut charge) {
+            match self.listener.clients.send(peer.id, &mut frames, &mut charge) {
                 Sent::Queued => {}
                 Sent::Full => {
                     self.unread.add(&self.outbox, "a reply to a client that is not reading (option max_unread)")
@@ -137,21 +143,37 @@ impl Router {
         }
     }
 
+    /// Returns how many steps it took, which is `BATCH` if there may be more to read.
     fn receive(&mut self) -> usize {
-        (0..BATCH).map_while(|_| self.listener.socket.receive().map(|frames| self.accept(frames))).count()
+        let mut calls = 0;
+        let mut step = || {
+            match self.listener.clients.receive()? {
+                Arrival::Message(peer, message) => {
+                    calls += 1;
+                    self.accept(peer, message);
+                }
+                Arrival::Refused(why) => self.refused.add(&self.outbox, &format!("a connection: {why}")),
+                Arrival::Partial => {}
+            }
+            Some(())
+        };
+        let steps = (0..BATCH).map_while(|_| step()).count();
+        self.waiter.observe(calls);
+        steps
     }
 
-    fn accept(&mut self, frames: Vec<Frame>) {
-        let Some(id) = frames.get(2).and_then(|frame| Id::read(frame)).filter(|_| frames[1].len() <= MAX_UID) else {
+    fn accept(&mut self, peer: PeerId, message: Message) {
+        let frames = &message.frames;
+        let Some(id) = frames.get(1).and_then(|frame| Id::read(frame)).filter(|_| frames[0].len() <= MAX_UID) else {
             return self.malformed.add(&self.outbox, "a message without a valid uid and type");
         };
         let dialect = self.outbox.settings.dialect;
-        let (peer, form) = (self.peer(&frames[0]), ErrorForm::choose(dialect, &id));
+        let (peer, form) = (self.peer(peer), ErrorForm::choose(dialect, &id));
         let kind = dialect.identify(id.clone());
-        match self.admit(&peer, &kind, &frames[3..]) {
+        match self.admit(&peer, &kind, &message) {
             Ok((route, queue, charges)) => {
-                let call = Call::new(Envelope { peer, frames, form }, route.kind.clone(), self.outbox.clone(), charges);
-                let call = Arc::new(call);
+                let envelope = Envelope { peer, frames: message.frames, form };
+                let call = Arc::new(Call::new(envelope, route.kind.clone(), self.outbox.clone(), charges));
                 match route.lane {
                     Lane::Inline(_) => self.inline.push_back(Task { route, call }),
                     Lane::Pool(pool) => self.pools[pool].queues[queue].push(Task { route, call }),
@@ -159,7 +181,7 @@ impl Router {
             }
             Err(error) => {
                 // A client of another release might take this dialect's failure for a success, or die of it.
-                let (form, error) = match dialect.mistaken_for(&id, &frames[3..]) {
+                let (form, error) = match dialect.mistaken_for(&id, &frames[2..]).filter(|_| message.skipped == 0) {
                     Some(other) if matches!(error.status, Status::Invalid | Status::Unsupported) => {
                         let hint =
                             format!("the call looks like LMCache {other}, but the server's dialect is {dialect}");
@@ -168,22 +190,26 @@ impl Router {
                     }
                     _ => (form, error),
                 };
-                let _ = self.outbox.fail(&peer, &frames, form, &kind, &error);
+                let _ = self.outbox.fail(&peer, frames, form, &kind, &error);
             }
         }
     }
 
     /// The request's route, its queue within a pool, and its room there.
-    fn admit(&mut self, peer: &Peer, kind: &Type, payloads: &[Frame]) -> Result<(Arc<Route>, usize, (Charge, Charge))> {
+    fn admit(&mut self, peer: &Peer, kind: &Type, call: &Message) -> Result<(Arc<Route>, usize, (Charge, Charge))> {
         if self.closing {
             return Err(Status::Unavailable.error(CLOSING));
         }
         let routes: &HashMap<Id, _> = &self.routes;
         let route = routes.get(&kind.id).cloned();
         let route = route.ok_or_else(|| Status::Unsupported.error(format!("there is no handler for {kind}")))?;
-        let size = payloads.iter().map(|payload| payload.len()).sum();
+        let (payloads, size) = (&call.frames[2..], call.payload_size());
         kind.expect_count(route.payload_count, payloads.len())?;
         self.outbox.settings.check_size("the call", size)?;
+        if call.skipped > 0 {
+            let why = "there was no room to receive the call (option queue_bytes), or it stalled (option dead_after)";
+            return Err(Status::Busy.error(why));
+        }
         kind.check_payloads(payloads)?;
         let (queue, charges) = match &route.lane {
             Lane::Inline(quota) => (0, quota.admit(size)?),
@@ -204,22 +230,22 @@ impl Router {
         (0..queues.len()).min_by_key(|queue| (clients[*queue], queues[*queue].quota.calls())).unwrap_or(0)
     }
 
-    fn peer(&mut self, identity: &[u8]) -> Arc<Peer> {
-        if let Some(peer) = self.peers.get(identity) {
+    fn peer(&mut self, id: PeerId) -> Arc<Peer> {
+        if let Some(peer) = self.peers.get(&id) {
             return peer.clone();
         }
         self.forget_departed();
         let peer = Arc::new(Peer {
-            identity: identity.to_vec(),
+            id,
             unread: Budget::new(self.outbox.settings.queue_bytes, &self.queued_bytes),
             workers: self.pools.iter().map(|_| OnceLock::new()).collect(),
         });
-        self.peers.insert(identity.to_vec(), peer.clone());
+        self.peers.insert(id, peer.clone());
         peer
     }
 
     /// A client that has gone is remembered until its calls have ended.
     fn forget_departed(&mut self) {
-        self.peers.retain(|identity, peer| Arc::strong_count(peer) > 1 || self.listener.socket.has_peer(identity));
+        self.peers.retain(|id, peer| Arc::strong_count(peer) > 1 || self.listener.clients.is_connected(*id));
     }
 }

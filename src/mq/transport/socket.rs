@@ -1,27 +1,25 @@
-//! Whole messages in and out of a socket, without ever blocking.
+//! libzmq's sockets, in raw mode: it makes the connections and moves their bytes, but never parses what a peer sends.
 
 use std::ffi::CString;
-use std::io;
 use std::os::fd::RawFd;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use zmq::{DONTWAIT, SNDMORE, SocketEvent};
 
 use super::sys;
-use crate::mq::budget::Charge;
-use crate::mq::{MAX_PAYLOADS, Settings};
 use crate::runtime::{Error, EventFd, Result, Status, panic_error, threads};
 
-pub type Frame = zmq::Message;
+/// libzmq's name for a connection. A socket does not give one out twice.
+pub type PeerId = [u8; 5];
 
-/// Frames up to this size are copied into libzmq, where only the count of messages bounds them.
-const COPY_LIMIT: usize = 1024;
-/// One more than an identity, a uid, a type and the payloads, so that a message with too many stays too long.
-const MAX_FRAMES: usize = MAX_PAYLOADS + 4;
-/// The messages that libzmq holds from one peer before it stops reading, and for a server before calls wait with us.
-const PIPE_SIZE: i32 = 1024;
+/// What a client calls its one peer.
+const SERVER: PeerId = *b"serve";
+/// The reads, of up to 8 KiB each, that libzmq holds from one peer before it stops reading.
+const READ_AHEAD: i32 = 128;
+/// Days, in milliseconds. A connection that libzmq made again would get the bytes that were left over from the last.
+const NO_RECONNECT: i32 = 1 << 29;
+const KEEPALIVE_PROBES: i32 = 3;
 
 /// Each handle has its own context, so that a slow name lookup delays no other, and close leaves nothing behind.
 pub fn new_context() -> Result<zmq::Context> {
@@ -39,45 +37,42 @@ fn failed(error: zmq::Error) -> Error {
     Status::Io.error(format!("ZeroMQ: {error}"))
 }
 
-#[derive(Debug, PartialEq, Eq)]
-pub enum Sent {
-    Queued,
-    /// The peer's queue is full. The frames are as they were.
-    Full,
-    /// The peer has gone.
-    Lost,
-}
-
 pub struct Socket {
     inner: zmq::Socket,
     fd: RawFd,
 }
 
 impl Socket {
-    pub fn dealer(context: &zmq::Context, settings: &Settings, dead_after: Duration) -> Result<Self> {
-        let mut socket = Self::new(context, zmq::DEALER, settings, Duration::ZERO)?;
-        socket.inner.set_connect_timeout(5000).and(socket.inner.set_reconnect_ivl_max(500)).map_err(failed)?;
+    pub fn client(context: &zmq::Context, dead_after: Duration) -> Result<Self> {
+        let mut socket = Self::new(context, dead_after, Duration::ZERO)?;
+        socket.inner.set_connect_timeout(5000).and(socket.inner.set_reconnect_ivl(NO_RECONNECT)).map_err(failed)?;
         // Not ZMTP heartbeats: one can abort a libzmq 4.3 peer whose receive queue is full.
         sys::set_retransmit_limit(&mut socket.inner, dead_after)?;
         Ok(socket)
     }
 
-    pub fn router(context: &zmq::Context, settings: &Settings, linger: Duration, max_unread: usize) -> Result<Self> {
-        let socket = Self::new(context, zmq::ROUTER, settings, linger)?;
-        socket.inner.set_sndhwm(max_unread as i32).map_err(failed)?;
-        // Otherwise a reply that cannot be queued vanishes without a word.
-        socket.inner.set_router_mandatory(true).and(socket.inner.set_backlog(1024)).map_err(failed)?;
+    pub fn server(context: &zmq::Context, dead_after: Duration, linger: Duration) -> Result<Self> {
+        let socket = Self::new(context, dead_after, linger)?;
+        socket.inner.set_backlog(1024).map_err(failed)?;
         Ok(socket)
     }
 
-    fn new(context: &zmq::Context, kind: zmq::SocketType, settings: &Settings, linger: Duration) -> Result<Self> {
-        let inner = context.socket(kind).map_err(failed)?;
+    fn new(context: &zmq::Context, dead_after: Duration, linger: Duration) -> Result<Self> {
+        // Not a STREAM socket, which leaks a write to a peer that is just leaving.
+        let mut inner = context.socket(zmq::ROUTER).map_err(failed)?;
+        sys::set_raw(&mut inner)?;
+        let probe_after = (dead_after.as_secs() / (KEEPALIVE_PROBES as u64 + 1)).clamp(1, i16::MAX as u64) as i32;
         let configure = || {
             inner.set_linger(linger.as_millis().try_into().unwrap_or(i32::MAX))?;
-            // libzmq can only hang up on a frame that is too large, so one that is a little over is let in and answered.
-            inner.set_maxmsgsize(2 * settings.max_message as i64)?;
-            inner.set_sndhwm(PIPE_SIZE)?;
-            inner.set_rcvhwm(PIPE_SIZE)?;
+            // Otherwise a write to a peer that has gone vanishes without a word.
+            inner.set_router_mandatory(true)?;
+            // A message may take several writes, so a connection's window is the bound.
+            inner.set_sndhwm(0)?;
+            inner.set_rcvhwm(READ_AHEAD)?;
+            inner.set_tcp_keepalive(1)?;
+            inner.set_tcp_keepalive_idle(probe_after)?;
+            inner.set_tcp_keepalive_intvl(probe_after)?;
+            inner.set_tcp_keepalive_cnt(KEEPALIVE_PROBES)?;
             inner.get_fd()
         };
         Ok(Self { fd: configure().map_err(failed)?, inner })
@@ -95,9 +90,11 @@ impl Socket {
         Ok(self.inner.get_last_endpoint().map_err(failed)?.unwrap_or_else(|_| address.to_owned()))
     }
 
-    pub fn connect(&self, address: &str) -> Result<()> {
+    /// Makes one attempt, in the background. What is written meanwhile waits for it.
+    pub fn connect(&mut self, address: &str) -> Result<PeerId> {
         self.allow_ipv6_for(address)?;
-        self.inner.connect(address).map_err(failed)
+        sys::name_next_peer(&mut self.inner, &SERVER)?;
+        self.inner.connect(address).map(|()| SERVER).map_err(failed)
     }
 
     /// With IPv6 on, libzmq tries only the first address of a name, which for `localhost` is rarely the bound one.
@@ -105,68 +102,43 @@ impl Socket {
         self.inner.set_ipv6(address.starts_with("tcp://[")).map_err(failed)
     }
 
-    /// Signals a change only if the last call on the socket was a `receive` that gave `None`, or `is_ready`.
+    /// Signals a change only if the last call on the socket was a `read` that gave `None`.
     pub fn fd(&self) -> RawFd {
         self.fd
     }
 
-    /// Whether there is a message to read, or room to send.
-    pub fn is_ready(&self) -> bool {
-        self.inner.get_events().is_ok_and(|events| !events.is_empty())
+    pub fn has_peer(&mut self, peer: PeerId) -> bool {
+        sys::has_peer(&mut self.inner, &peer)
     }
 
-    pub fn has_peer(&mut self, identity: &[u8]) -> bool {
-        sys::has_peer(&mut self.inner, identity)
+    /// The next bytes from any peer. There are none when a `tcp` or `ipc` connection starts, and when it ends.
+    pub fn read(&self) -> Option<(PeerId, zmq::Message)> {
+        let mut peer = PeerId::default();
+        self.inner.recv_into(&mut peer, DONTWAIT).ok()?;
+        Some((peer, self.inner.recv_msg(DONTWAIT).ok()?))
     }
 
-    pub fn receive(&self) -> Option<Vec<Frame>> {
-        let mut frames = Vec::new();
-        loop {
-            let frame = self.inner.recv_msg(DONTWAIT).ok()?;
-            let more = frame.get_more();
-            if frames.len() < MAX_FRAMES {
-                frames.push(frame);
-            }
-            if !more {
-                return Some(frames);
-            }
-        }
+    /// False if the peer has gone. `keep` is dropped, on any thread, once libzmq has finished with the bytes.
+    pub fn write(&mut self, peer: PeerId, bytes: Vec<u8>, keep: impl Send + 'static) -> bool {
+        self.inner.send(&peer[..], DONTWAIT | SNDMORE).is_ok()
+            && sys::send_owned(&mut self.inner, bytes, keep, DONTWAIT).is_ok()
     }
 
-    /// Sends `head` and then `frames`. `charge` is held for as long as libzmq holds any large frame.
-    pub fn send(&mut self, head: &[u8], frames: &mut Vec<Vec<u8>>, charge: &mut Option<Charge>) -> Sent {
-        // A message is admitted whole or not at all, on its first frame.
-        match self.inner.send(head, DONTWAIT | SNDMORE) {
-            Ok(()) => {}
-            Err(zmq::Error::EAGAIN) => return Sent::Full,
-            Err(_) => return Sent::Lost,
-        }
-        let (count, mut shared) = (frames.len(), None);
-        let mut sent = Sent::Queued;
-        for (index, frame) in frames.drain(..).enumerate() {
-            let flags = if index + 1 < count { DONTWAIT | SNDMORE } else { DONTWAIT };
-            let result = if frame.len() <= COPY_LIMIT {
-                self.inner.send(&frame[..], flags).map_err(io::Error::other)
-            } else {
-                let charge = shared.get_or_insert_with(|| Arc::new(charge.take())).clone();
-                sys::send_owned(&mut self.inner, frame, charge, flags)
-            };
-            if result.is_err() {
-                sent = Sent::Lost;
-            }
-        }
-        sent
+    pub fn hang_up(&mut self, peer: PeerId) {
+        self.write(peer, Vec::new(), ());
     }
 
-    /// Starts reporting when the connection is made and lost.
+    /// Starts watching for the connection to fail or end.
     pub fn monitor(&self, context: &zmq::Context) -> Result<Monitor> {
         static SERIAL: AtomicU64 = AtomicU64::new(0);
         let address = format!("inproc://monitor-{}", SERIAL.fetch_add(1, Relaxed));
         let start = || {
             let inner = context.socket(zmq::PAIR)?;
-            let events = SocketEvent::HANDSHAKE_SUCCEEDED.to_raw() | SocketEvent::DISCONNECTED.to_raw();
-            self.inner.monitor(&address, events.into())?;
+            // DISCONNECTED misses an attempt that fails.
+            self.inner.monitor(&address, SocketEvent::CONNECT_RETRIED.to_raw().into())?;
             inner.connect(&address)?;
+            // Its descriptor signals only after it has once been found empty.
+            inner.get_events()?;
             Ok(Monitor(Self { fd: inner.get_fd()?, inner }))
         };
         start().map_err(failed)
@@ -180,7 +152,7 @@ impl Drop for Socket {
     }
 }
 
-/// Must be dropped after its socket.
+/// Must be dropped after its socket, once that has connected.
 pub struct Monitor(Socket);
 
 impl Monitor {
@@ -188,8 +160,7 @@ impl Monitor {
         self.0.fd
     }
 
-    /// The next change: true for a connection that is ready, and false for one that has ended.
-    pub fn next(&self) -> Option<bool> {
-        Some(self.0.receive()?[0].starts_with(&SocketEvent::HANDSHAKE_SUCCEEDED.to_raw().to_ne_bytes()))
+    pub fn has_fired(&self) -> bool {
+        self.0.inner.get_events().is_ok_and(|events| events.contains(zmq::POLLIN))
     }
 }

@@ -1,10 +1,12 @@
-//! The calls into libzmq that the `zmq` crate lacks, and `poll`.
+//! The calls into libzmq that the `zmq` crate lacks, the one that libzmq makes to us, and `poll`.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::io;
 use std::os::fd::RawFd;
 use std::time::Duration;
 
+const ZMQ_ROUTER_RAW: c_int = 41;
+const ZMQ_CONNECT_ROUTING_ID: c_int = 61;
 const ZMQ_TCP_MAXRT: c_int = 80;
 
 #[repr(C, align(8))]
@@ -34,11 +36,23 @@ pub fn bind(socket: &mut zmq::Socket, address: &CStr) -> io::Result<()> {
     checked(unsafe { zmq_bind(socket.as_mut_ptr(), address.as_ptr()) })
 }
 
+fn set_option(socket: &mut zmq::Socket, option: c_int, value: &[u8]) -> io::Result<()> {
+    // SAFETY: the socket is live and ours alone, and libzmq checks the value's size and copies it.
+    checked(unsafe { zmq_setsockopt(socket.as_mut_ptr(), option, value.as_ptr().cast(), value.len()) })
+}
+
+/// Makes a ROUTER pass bytes as they are.
+pub fn set_raw(socket: &mut zmq::Socket) -> io::Result<()> {
+    set_option(socket, ZMQ_ROUTER_RAW, &c_int::to_ne_bytes(1))
+}
+
+pub fn name_next_peer(socket: &mut zmq::Socket, name: &[u8]) -> io::Result<()> {
+    set_option(socket, ZMQ_CONNECT_ROUTING_ID, name)
+}
+
 /// Makes the kernel drop a TCP connection whose bytes go unacknowledged for this long.
 pub fn set_retransmit_limit(socket: &mut zmq::Socket, limit: Duration) -> io::Result<()> {
-    let ms = c_int::try_from(limit.as_millis()).unwrap_or(c_int::MAX);
-    // SAFETY: the socket is live and ours alone, and the option is an int.
-    checked(unsafe { zmq_setsockopt(socket.as_mut_ptr(), ZMQ_TCP_MAXRT, (&raw const ms).cast(), size_of_val(&ms)) })
+    set_option(socket, ZMQ_TCP_MAXRT, &c_int::try_from(limit.as_millis()).unwrap_or(c_int::MAX).to_ne_bytes())
 }
 
 pub fn stop_monitor(socket: &mut zmq::Socket) {
@@ -72,6 +86,31 @@ pub fn send_owned<T: Send + 'static>(
         checked(zmq_msg_init_data(&mut message, bytes.as_mut_ptr(), bytes.len(), free::<T>, owner.cast()))
             .inspect_err(|_| drop(Box::from_raw(owner)))?;
         checked(zmq_msg_send(&mut message, socket.as_mut_ptr(), flags)).inspect_err(|_| _ = zmq_msg_close(&mut message))
+    }
+}
+
+// Keeps it out of the library's exports.
+std::arch::global_asm!(".hidden ferry_zmq_accept4");
+
+/// What libzmq calls in place of `accept4`, by a flag in .cargo/config.toml. It aborts on failures that it does not list,
+/// such as no free descriptor on `ipc`, and retries the others at once.
+///
+/// cbindgen:ignore
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ferry_zmq_accept4(
+    listener: c_int,
+    address: *mut libc::sockaddr,
+    len: *mut libc::socklen_t,
+    flags: c_int,
+) -> c_int {
+    // SAFETY: the arguments are accept4's, and errno is this thread's.
+    unsafe {
+        let fd = libc::accept4(listener, address, len, flags);
+        if fd < 0 {
+            std::thread::sleep(Duration::from_millis(1));
+            *libc::__errno_location() = libc::EAGAIN;
+        }
+        fd
     }
 }
 
