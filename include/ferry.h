@@ -1089,7 +1089,8 @@ ferry_status ferry_mq_server_add_handler(ferry_mq_server *server,
                                          void *user,
                                          ferry_destroy_fn destroy);
 
-// Checks the set-up and starts serving. After INVALID the set-up can be amended; after OK it is fixed.
+// Checks the set-up and starts serving. Until then clients have no connection. After INVALID the set-up can be amended;
+// after OK it is fixed.
 ferry_status ferry_mq_server_start(ferry_mq_server *server);
 
 // Waits for the handlers that are running, fails every other call with UNAVAILABLE, deferred ones included, and
