@@ -8,6 +8,7 @@ import struct
 import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import pytest
 
@@ -43,7 +44,7 @@ class Peer:
 
     @classmethod
     def of(cls, url, first=None):
-        return cls(socket.create_connection(("127.0.0.1", int(url.rsplit(":", 1)[1]))), first)
+        return cls(socket.create_connection(("127.0.0.1", urlsplit(url).port)), first)
 
     def greeted(self):
         assert self.input.read(64)[10:16] == b"\x03\x01NULL" and self.receive()[0].startswith(b"\x05READY")
@@ -229,7 +230,7 @@ def test_the_client_ends_a_bad_handshake_and_says_why(stage, start, cause):
 def test_both_ends_of_an_idle_connection_are_probed(stage):
     server = stage.server().on("echo", 0, echo).start()
     stage.client(server).call("echo").ok()
-    port = f":{int(server.url.rsplit(':', 1)[1]):04X}"
+    port = f":{urlsplit(server.url).port:04X}"
 
     def timers():
         rows = [line.split() for line in Path("/proc/net/tcp").read_text().splitlines()]

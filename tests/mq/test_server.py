@@ -4,6 +4,7 @@ import socket
 import threading
 import time
 from collections import Counter, defaultdict
+from urllib.parse import urlsplit
 
 import pytest
 
@@ -242,7 +243,7 @@ def test_no_message_stops_the_server(stage, dialect):
     assert replies[pack("last")][1] == b"alive" and unpack(replies[pack("many")][1])["code"] == "invalid"
     assert dropped(stage, "malformed") > 100
 
-    port = int(server.url.rsplit(":", 1)[1])
+    port = urlsplit(server.url).port
     greeting = b"\xff" + bytes(8) + b"\x7f\x03\x01" + b"NULL".ljust(52, b"\0")
     ready = b"\x04\x1c\x05READY\x0bSocket-Type\0\0\0\x06DEALER"
     for start in [b"", b"GET / HTTP/1.1\r\n\r\n", greeting, greeting + ready, greeting + ready + b"\x02\x7f"] * 10:

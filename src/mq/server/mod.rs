@@ -81,8 +81,8 @@ impl Server {
         let mut socket = Socket::server(&context, settings.dead_after, linger)?;
         let (url, claim) =
             endpoint.bind(&mut socket, &context).map_err(|error| error.context(format_args!("binding {endpoint}")))?;
-        let intake = settings.intake(&Gauges::new(&runtime.runtime().metrics, "server").bytes);
-        let clients = Clients::new(socket, settings, intake, max_clients, max_unread);
+        let gauges = Gauges::new(&runtime.runtime().metrics, "server");
+        let clients = Clients::new(socket, settings, settings.intake(&gauges.bytes), max_clients, max_unread);
         let listener = Listener { _claim: claim, clients, _context: context };
 
         let scope = runtime.child("mq", url.clone(), None)?;
@@ -92,7 +92,7 @@ impl Server {
         threads::spawn("ferry-mq-server", move || {
             threads::non_blocking(|| {
                 if let Ok(Order::Start(started, plan)) = ordered.recv() {
-                    return start(&own_guard, settings, listener, plan, started);
+                    return start(&own_guard, settings, &gauges, listener, plan, started);
                 }
                 drop(ordered);
                 // The handlers' destructors run before close returns, and outside the lock.
@@ -189,17 +189,23 @@ impl Plan {
 }
 
 /// Starts the other threads, reports how that went, and serves until the scope closes.
-fn start(guard: &Guard, settings: Settings, listener: Listener, mut plan: Plan, started: mpsc::Sender<Result<()>>) {
-    let gauges = Gauges::new(&guard.scope().runtime().metrics, "server");
+fn start(
+    guard: &Guard,
+    settings: Settings,
+    gauges: &Gauges,
+    listener: Listener,
+    mut plan: Plan,
+    started: mpsc::Sender<Result<()>>,
+) {
     let prepare = || {
         let outbox = Outbox::new(guard, settings)?;
         let start_pool = |pool: &PoolPlan| {
-            Pool::start(guard, pool.threads, pool.affinity, || Quota::new(&settings, &gauges), &outbox)
+            Pool::start(guard, pool.threads, pool.affinity, || Quota::new(&settings, gauges), &outbox)
         };
         let pools = plan.pools.iter().map(start_pool).collect::<Result<Vec<_>>>()?;
         let mut routes = HashMap::new();
         for handler in std::mem::take(&mut plan.handlers) {
-            let lane = plan.pool_of(&handler).map_or_else(|| Lane::Inline(Quota::new(&settings, &gauges)), Lane::Pool);
+            let lane = plan.pool_of(&handler).map_or_else(|| Lane::Inline(Quota::new(&settings, gauges)), Lane::Pool);
             let HandlerPlan { kind, payload_count, handler, .. } = handler;
             routes.insert(kind.id.clone(), Arc::new(Route { kind, payload_count, lane, handler }));
         }

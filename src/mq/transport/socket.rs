@@ -139,7 +139,7 @@ impl Socket {
             inner.connect(&address)?;
             // Its descriptor signals only after it has once been found empty.
             inner.get_events()?;
-            Ok(Monitor(Self { fd: inner.get_fd()?, inner }))
+            Ok(Monitor { fd: inner.get_fd()?, inner })
         };
         start().map_err(failed)
     }
@@ -153,14 +153,17 @@ impl Drop for Socket {
 }
 
 /// Must be dropped after its socket, once that has connected.
-pub struct Monitor(Socket);
+pub struct Monitor {
+    inner: zmq::Socket,
+    fd: RawFd,
+}
 
 impl Monitor {
     pub fn fd(&self) -> RawFd {
-        self.0.fd
+        self.fd
     }
 
     pub fn has_fired(&self) -> bool {
-        self.0.inner.get_events().is_ok_and(|events| events.contains(zmq::POLLIN))
+        self.inner.get_events().is_ok_and(|events| events.contains(zmq::POLLIN))
     }
 }
