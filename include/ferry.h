@@ -189,7 +189,7 @@
 #define FERRY_ABI_MAJOR 1
 
 // Goes up when functions are added.
-#define FERRY_ABI_MINOR 1
+#define FERRY_ABI_MINOR 2
 
 // In place of an offset: read the whole file, and give SIZE_MISMATCH if there is no room for it.
 #define FERRY_WHOLE_FILE 18446744073709551615ull

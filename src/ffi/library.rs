@@ -11,7 +11,7 @@ use crate::runtime::{Error, Status, logger};
 /// The ABI that this header describes. A library with the same major and at least this minor can serve it.
 pub const FERRY_ABI_MAJOR: u32 = 1;
 /// Goes up when functions are added.
-pub const FERRY_ABI_MINOR: u32 = 1;
+pub const FERRY_ABI_MINOR: u32 = 2;
 
 /// Receives one line of the log, on whichever thread wrote it, perhaps on several at once. Keep it quick, and do not
 /// call Ferry from it.
