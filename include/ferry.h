@@ -870,6 +870,15 @@ ferry_status ferry_fs_write(ferry_fs *fs,
                             const ferry_submit *submit,
                             ferry_request **out);
 
+// Copies a file to `new_path` in `target`, which may be any filesystem. The copy appears only when it is whole, keeps the
+// file's checksums, and as a local file is no more readable than the original. It reports progress.
+ferry_status ferry_fs_copy(ferry_fs *fs,
+                           const char *path,
+                           ferry_fs *target,
+                           const char *new_path,
+                           const ferry_submit *submit,
+                           ferry_request **out);
+
 // Removes a file. One that was missing gives OK too.
 ferry_status ferry_fs_remove(ferry_fs *fs, const char *path, const ferry_submit *submit, ferry_request **out);
 
@@ -885,7 +894,8 @@ ferry_status ferry_fs_list(ferry_fs *fs,
 // Downloads the files under `folder` (NULL: the top), or the one file of that name, into the local `directory`.
 // Each appears only when it is whole, and one that is up to date is passed over. If any fails the request does, and if
 // there are none it gives NOT_FOUND. It reports progress, and the item's bytes are those that were fetched.
-// Options: `include` (a substring) and `exclude` (a suffix), which may be repeated, `prune` and `durable`.
+// Options: `include` (a substring or a glob) and `exclude` (a suffix or a glob), which may be repeated, `prune`, `dry_run`
+// and `durable`. The request's entries name the files that were pruned and, in a dry run, those that would be copied.
 ferry_status ferry_fs_download(ferry_fs *fs,
                                const char *folder,
                                const char *directory,
@@ -928,13 +938,24 @@ ferry_status ferry_fs_pull_lora(ferry_fs *fs,
                                 ferry_request **out);
 
 // Uploads a model into `folder` (NULL: the top): the snapshot that refs/main names, if `directory` has one, or else all
-// of `directory`. The `hash` object is written last. Options and progress are as for ferry_fs_upload.
+// of `directory`. Until it has finished, a pull gives CONFLICT. So does the push itself, if `folder` holds files that the
+// model lacks and there is no `prune`. Options, entries and progress are as for ferry_fs_upload.
 ferry_status ferry_fs_push_model(ferry_fs *fs,
                                  const char *directory,
                                  const char *folder,
                                  const char *const *options,
                                  const ferry_submit *submit,
                                  ferry_request **out);
+
+// Identifies the model or adapter at `path` (NULL: the top): a folder, or one file with its other parts. The request's
+// data is 32 hex digits for use in KV keys, which change with any byte of the files, and not with their place. Local files
+// are read once, and their digests kept in $XDG_CACHE_HOME/ferry. It reports progress. Options: `include` and `exclude`, and
+// a `setting` for each other thing that changes the engine's KV, such as its dtype.
+ferry_status ferry_fs_model_identity(ferry_fs *fs,
+                                     const char *path,
+                                     const char *const *options,
+                                     const ferry_submit *submit,
+                                     ferry_request **out);
 
 // The directory to pull a model into: `model_id` if that is an existing path, or else its folder in the cache that the
 // HF_* variables name. With the option `snapshot=true` it gives the folder to load from, or NOT_FOUND. The option

@@ -141,6 +141,7 @@ functions! { Api, "ferry_",
     kv_release(Handle);
     fs_open(Handle, Text, Texts, Out) -> i32;
     fs_stat(Handle, Text, *const Submit, Out) -> i32;
+    fs_copy(Handle, Text, Handle, Text, *const Submit, Out) -> i32;
     fs_remove(Handle, Text, *const Submit, Out) -> i32;
     fs_list(Handle, Text, Text, *const Submit, Out) -> i32;
     fs_download(Handle, Text, Text, Texts, *const Submit, Out) -> i32;
@@ -148,6 +149,7 @@ functions! { Api, "ferry_",
     fs_pull_model(Handle, Text, Text, *const ExtraFiles, usize, Texts, *const Submit, Out) -> i32;
     fs_pull_lora(Handle, Text, Texts, *const Submit, Out) -> i32;
     fs_push_model(Handle, Text, Text, Texts, *const Submit, Out) -> i32;
+    fs_model_identity(Handle, Text, Texts, *const Submit, Out) -> i32;
     fs_release(Handle);
     model_folder(Text, Texts, *mut u8, usize, *mut usize) -> i32;
     writer_open(Handle, Text, Texts, Out) -> i32;

@@ -69,6 +69,11 @@ class Fs : public detail::Handle<ferry_fs, ferry_fs_release> {
   Request remove(const std::string &path, const Submit &submit = {}) const {
     return kept(submit.run(ferry_fs_remove, c_handle(), detail::c_str(path)));
   }
+  Request copy(const std::string &path, const Fs &target, const std::string &new_path,
+               const Submit &submit = {}) const {
+    return target.kept(
+        kept(submit.run(ferry_fs_copy, c_handle(), detail::c_str(path), target.c_handle(), detail::c_str(new_path))));
+  }
   // One page, in entries(). Unless data() is empty, it is the token for the next.
   Request list(const std::string &folder = "", const std::string &token = "", const Submit &submit = {}) const {
     return kept(submit.run(ferry_fs_list, c_handle(), detail::c_str(folder), detail::c_str(token)));
@@ -94,6 +99,10 @@ class Fs : public detail::Handle<ferry_fs, ferry_fs_release> {
   Request push_model(const std::string &directory, const std::string &folder, const Options &options = {},
                      const Submit &submit = {}) const {
     return tree(ferry_fs_push_model, directory, folder, options, submit);
+  }
+  // The identity is in data().
+  Request model_identity(const std::string &path = "", const Options &options = {}, const Submit &submit = {}) const {
+    return kept(submit.run(ferry_fs_model_identity, c_handle(), detail::c_str(path), options.c_array().data()));
   }
 
   // These two wait, and throw on any error.

@@ -51,6 +51,10 @@ class Fs(Service):
         """Item 0 says whether the new name is in place, and item 1 whether the old one is gone."""
         return Request(lib.ferry_fs_rename, self, c_text(path), c_text(new_path), **settings)
 
+    def copy(self, path: str, target: "Fs", new_path: str, **settings: Unpack[Settings]) -> Request:
+        """To any filesystem, with the file's checksums."""
+        return Request(lib.ferry_fs_copy, self, c_text(path), target._c, c_text(new_path), **settings)
+
     def list(self, folder: str = "", *, recursive: bool = False, **settings: Unpack[Settings]) -> Iterator[Entry]:
         """Waits for each page in turn."""
         flags = recursive * lib.FERRY_FLAG_RECURSIVE
@@ -81,6 +85,10 @@ class Fs(Service):
 
     def push_model(self, directory: StrPath, folder: str = "", **options: Any) -> Request:
         return self._call(lib.ferry_fs_push_model, map(c_text, [directory, folder]), options)
+
+    def model_identity(self, path: str = "", **options: Any) -> Request:
+        """The request's `text` identifies the model or adapter in that folder or file, by its contents."""
+        return self._call(lib.ferry_fs_model_identity, [c_text(path)], options)
 
     def _call(
         self, function: Any, arguments: Iterable[Any], options: dict[str, Any], borrowed: Borrowed | None = None

@@ -1,5 +1,6 @@
 //! Local files: the threads that wait for the disk, locks, and files that appear only when they are whole.
 
+mod access;
 mod byte_locks;
 mod commit;
 mod file;
@@ -18,11 +19,14 @@ use std::sync::{Arc, Weak};
 use parking_lot::Mutex;
 use tokio::sync::{Semaphore, oneshot};
 
+pub use self::access::{Access, group_option};
 pub use self::byte_locks::ByteLocks;
 pub use self::commit::Commit;
 pub use self::file::LocalFile;
 pub use self::lock::{DOWNLOAD_LOCK, Lock, Unlock};
-pub use self::path::{at, check_relative, make_parent, open_regular, read_regular, resolve, unless_missing};
+pub use self::path::{
+    at, check_relative, is_reserved, make_parent, open_regular, read_regular, resolve, sidecar_of, unless_missing,
+};
 pub use self::rename::remove_if;
 pub use self::temp_file::{Replace, TEMP_PREFIX, TempFile, into_folder_of, sync_folder_of, write_error};
 use self::threads::ThreadPool;

@@ -9,6 +9,22 @@ use super::TEMP_PREFIX;
 use crate::runtime::{Error, Result, Status};
 
 const MAX_NAME_BYTES: usize = 255;
+const SIDECAR_PREFIX: &str = ".ferry-crc-";
+
+/// The file that holds the checksums of `path`, on a mount without extended attributes.
+pub fn sidecar_of(path: &Path) -> PathBuf {
+    let digest = blake3::hash(path.file_name().unwrap_or_default().as_encoded_bytes()).to_hex();
+    path.with_file_name(format!("{SIDECAR_PREFIX}{digest:.32}"))
+}
+
+pub(super) fn is_sidecar(path: &Path) -> bool {
+    path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(SIDECAR_PREFIX.as_bytes()))
+}
+
+/// True for the name of an unfinished file or a sidecar, which are never listed or uploaded.
+pub fn is_reserved(name: &[u8]) -> bool {
+    [TEMP_PREFIX, SIDECAR_PREFIX].iter().any(|prefix| name.starts_with(prefix.as_bytes()))
+}
 
 /// Names the path in a local error. NOT_FOUND is kept for what a store does not have.
 pub fn at<T>(path: &Path, result: io::Result<T>) -> Result<T> {
@@ -33,7 +49,7 @@ pub fn check_relative(path: &str) -> Result<()> {
             "." | ".." => "a part that is '.' or '..'",
             _ if name.contains('\0') => "a NUL byte",
             _ if name.len() > MAX_NAME_BYTES => "a part of more than 255 bytes",
-            _ if name.starts_with(TEMP_PREFIX) => "a part that is reserved for unfinished files",
+            _ if is_reserved(name.as_bytes()) => "a part that is reserved for unfinished files and checksums",
             _ => continue,
         };
         return Err(Error::invalid(format!("the name has {fault}, so it cannot be a file's")));

@@ -58,15 +58,15 @@ pub fn rename_over(from: &Path, to: &Path, expected: Identity) -> io::Result<boo
     Ok(false)
 }
 
-/// Removes a file if `is_meant` says so of it, both before and after it has been moved out of other writers' way.
+/// Removes a file if `is_meant` says so of it, and it is still that file once it has been moved out of other writers' way.
 pub fn remove_if(path: &Path, is_meant: impl Fn(&Path) -> bool) -> io::Result<bool> {
     let aside = temporary_name(path);
-    path.symlink_metadata()?;
+    let found = Identity::of(path)?;
     if !is_meant(path) {
         return Ok(false);
     }
     fs::rename(path, &aside)?;
-    let is_removed = is_meant(&aside);
+    let is_removed = Identity::of(&aside)? == found;
     match if is_removed { fs::remove_file(&aside) } else { rename_new(&aside, path) } {
         Err(error) if error.kind() == ErrorKind::AlreadyExists => fs::remove_file(&aside)?,
         Err(error) if error.kind() == ErrorKind::Unsupported => fs::rename(&aside, path)?,

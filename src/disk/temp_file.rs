@@ -13,7 +13,7 @@ use rustix::io::{Errno, retry_on_intr};
 
 use super::rename::{Identity, rename_new, rename_over};
 use super::unsupported::is_unsupported;
-use super::{Commit, Unlock, failed_call, synced};
+use super::{Access, Commit, Unlock, failed_call, synced};
 use crate::runtime::{Error, Result, Status, threads};
 
 /// Unfinished files start with this, and are never listed. Only a process that is killed leaves one behind.
@@ -37,10 +37,20 @@ pub struct TempFile {
 }
 
 impl TempFile {
-    /// Makes the target's folders if they are missing.
-    pub fn new(target: PathBuf) -> Result<Self> {
+    /// Makes the target's folders if they are missing. The file is no more open than the one that it will replace.
+    pub fn new(target: PathBuf, access: Access) -> Result<Self> {
+        let access = match target.metadata() {
+            Ok(old) if old.is_file() => access.and(Access::of(&old)),
+            Ok(old) if !old.is_dir() => {
+                return Err(Error::invalid(format!(
+                    "{} is a device, a pipe or a socket, not a file",
+                    target.display()
+                )));
+            }
+            _ => access,
+        };
         let temporary = temporary_name(&target);
-        let file = into_folder_of(&target, || File::create_new(&temporary)).map_err(write_error)?;
+        let file = into_folder_of(&target, access, || access.create_file(&temporary)).map_err(write_error)?;
         // The lock tells this file from one that a killed process left. Without locks, none is ever swept away.
         let _ = file.try_lock();
         Ok(Self { file: file.into(), temporary, target, is_published: AtomicBool::new(false) })
@@ -58,24 +68,25 @@ impl TempFile {
         &self.file
     }
 
+    pub fn target(&self) -> &Path {
+        &self.target
+    }
+
     /// For a download. Where a file's time cannot be set, the only loss is that it is fetched again.
-    pub fn publish(&self, time: SystemTime, durable: bool) -> Result<()> {
+    pub fn stamp(&self, time: SystemTime) -> Result<()> {
         match self.file.set_modified(time) {
-            Err(error) if is_unsupported(&error) || error.kind() == ErrorKind::PermissionDenied => {}
-            result => result?,
+            Err(error) if is_unsupported(&error) || error.kind() == ErrorKind::PermissionDenied => Ok(()),
+            result => Ok(result?),
         }
+    }
+
+    /// If it is `durable`, a power cut leaves the old file or the whole new one. Syncing the folder makes it the new one.
+    pub fn publish(&self, durable: bool) -> Result<()> {
         self.sync_if(durable)?;
-        self.try_publish(Replace::Anything, durable, &Commit::default()).map(drop)
+        self.try_publish(Replace::Anything, false, &Commit::default()).map(drop)
     }
 
-    /// The step before `try_publish`.
-    pub fn seal(&self, time: SystemTime, durable: bool) -> Result<()> {
-        let way_round = "a file's version is its time, so write to a store or to another mount";
-        self.file.set_modified(time).map_err(|error| failed_call("futimens", error, way_round))?;
-        self.sync_if(durable)
-    }
-
-    fn sync_if(&self, durable: bool) -> Result<()> {
+    pub fn sync_if(&self, durable: bool) -> Result<()> {
         Ok(if durable { synced(self.file.sync_all()) } else { Ok(()) }?)
     }
 
@@ -141,12 +152,12 @@ pub(super) fn temporary_name(target: &Path) -> PathBuf {
 }
 
 /// Runs `step`, which makes a name beside `target`, and makes the folders that it lacks.
-pub fn into_folder_of<T>(target: &Path, step: impl Fn() -> io::Result<T>) -> io::Result<T> {
+pub fn into_folder_of<T>(target: &Path, access: Access, step: impl Fn() -> io::Result<T>) -> io::Result<T> {
     let mut result = step();
     // More than once, because a delete elsewhere may prune a folder just after it is made, or found to exist.
     for _ in 0..16 {
         if result.as_ref().is_err_and(|error| matches!(error.kind(), ErrorKind::NotFound | ErrorKind::AlreadyExists)) {
-            result = fs::create_dir_all(folder_of(target)).and_then(|()| step());
+            result = access.create_folder(folder_of(target)).and_then(|()| step());
         }
     }
     result

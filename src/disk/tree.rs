@@ -1,11 +1,15 @@
 //! Walking and pruning a local tree. All of it blocks.
 
+use std::collections::BTreeSet;
 use std::fs::{self, File, Metadata};
 use std::io::ErrorKind;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use super::{Commit, DOWNLOAD_LOCK, TEMP_PREFIX, at, open_regular, unless_missing};
+use super::path::is_sidecar;
+use super::{
+    Access, Commit, DOWNLOAD_LOCK, TEMP_PREFIX, at, is_reserved, open_regular, sidecar_of, synced, unless_missing,
+};
 use crate::runtime::{Error, Result};
 
 /// Everything under `root` that is not a folder, links included, relative to it. A missing root is empty.
@@ -28,15 +32,39 @@ fn files_and_folders(root: &Path) -> Result<(Vec<PathBuf>, Vec<PathBuf>)> {
     Ok((found, folders))
 }
 
-/// Removes the files under `root` that `keep` does not name, and then the empty folders.
-pub fn prune(root: &Path, keep: impl Fn(&str) -> bool) -> Result<()> {
-    let (files, folders) = files_and_folders(root)?;
-    for name in files.into_iter().filter(|name| !name.ends_with(DOWNLOAD_LOCK) && !name.to_str().is_some_and(&keep)) {
-        let path = root.join(name);
+/// The files under `root` that `keep` refuses.
+pub fn surplus(root: &Path, keep: impl Fn(&str) -> bool) -> Result<Vec<PathBuf>> {
+    let mut files = walk(root)?;
+    files.retain(|name| !name.ends_with(DOWNLOAD_LOCK) && !is_sidecar(name) && !keep(&name.to_string_lossy()));
+    Ok(files)
+}
+
+/// Removes the `surplus` files and gives them. Then the empty folders go, unless `keep` takes their names with a final `/`.
+pub fn prune(root: &Path, keep: impl Fn(&str) -> bool) -> Result<Vec<PathBuf>> {
+    let files = surplus(root, &keep)?;
+    for path in files.iter().map(|name| root.join(name)) {
         unless_missing(&path, fs::remove_file(&path))?;
+        let _ = fs::remove_file(sidecar_of(&path));
     }
-    folders[1..].iter().rev().for_each(|folder| _ = fs::remove_dir(root.join(folder)));
-    Ok(())
+    for folder in files_and_folders(root)?.1[1..].iter().rev() {
+        if !keep(&format!("{}/", folder.display())) {
+            let _ = fs::remove_dir(root.join(folder));
+        }
+    }
+    Ok(files)
+}
+
+/// Makes the names in `folders`, which are under `root`, survive a power cut.
+pub fn sync_folders(root: &Path, folders: BTreeSet<PathBuf>) -> Result<()> {
+    // Those above may be new too, unless they cannot be read.
+    let above = root.ancestors().skip(1).filter(|_| !folders.is_empty());
+    let mut opened = folders.iter().map(PathBuf::as_path).chain(above).filter_map(|path| File::open(path).ok());
+    at(root, opened.try_for_each(|folder| synced(folder.sync_all())))
+}
+
+/// `root` and the folders under it.
+pub fn folders(root: &Path) -> Result<BTreeSet<PathBuf>> {
+    Ok(files_and_folders(root)?.1.into_iter().map(|name| root.join(name)).collect())
 }
 
 /// Removes `root` and all in it. What someone writes there meanwhile stays, for the next removal.
@@ -66,22 +94,39 @@ pub fn sweep(folder: &Path) {
     }
 }
 
-/// The names and sizes of the files to upload from `root`. Links are followed, since model caches are made of them.
-pub fn sources(root: &Path, limit: usize) -> Result<Vec<(String, u64)>> {
-    let mut sources = Sources { found: Vec::new(), inside: Vec::new(), limit };
-    sources.folder(root, &at(root, root.metadata())?, "")?;
-    sources.found.sort_unstable();
+/// A file to upload.
+pub struct Source {
+    pub name: String,
+    pub size: u64,
+    /// Who can read it, through the folders that lead to it.
+    pub access: Access,
+}
+
+impl Source {
+    pub fn is_among(sorted: &[Self], name: &str) -> bool {
+        sorted.binary_search_by(|source| (*source.name).cmp(name)).is_ok()
+    }
+}
+
+/// The files under `root` that `takes` accepts, by name. It is also asked about each folder, with a final `/`.
+/// Links are followed, since model caches are made of them.
+pub fn sources(root: &Path, limit: usize, takes: &dyn Fn(&str) -> bool) -> Result<Vec<Source>> {
+    let mut sources = Sources { found: Vec::new(), inside: Vec::new(), limit, takes };
+    sources.folder(root, &at(root, root.metadata())?, "", Access::ByUmask)?;
+    sources.found.sort_unstable_by(|a, b| a.name.cmp(&b.name));
     Ok(sources.found)
 }
 
-struct Sources {
-    found: Vec<(String, u64)>,
+struct Sources<'a> {
+    found: Vec<Source>,
     inside: Vec<(u64, u64)>,
     limit: usize,
+    takes: &'a dyn Fn(&str) -> bool,
 }
 
-impl Sources {
-    fn folder(&mut self, path: &Path, metadata: &Metadata, prefix: &str) -> Result<()> {
+impl Sources<'_> {
+    fn folder(&mut self, path: &Path, metadata: &Metadata, prefix: &str, above: Access) -> Result<()> {
+        let access = Access::of(metadata).and(above);
         let identity = (metadata.dev(), metadata.ino());
         if self.inside.contains(&identity) {
             return Err(Error::invalid(format!("{} is a link to a folder that holds it", path.display())));
@@ -91,15 +136,18 @@ impl Sources {
             let path = at(path, entry)?.path();
             let name = path.file_name().and_then(|name| name.to_str());
             let name = name.ok_or_else(|| Error::invalid(format!("the name of {path:?} is not UTF-8")))?;
-            if name.starts_with(TEMP_PREFIX) {
+            let is_folder = path.is_dir();
+            let (is_own, name) =
+                (is_reserved(name.as_bytes()), [prefix, name, if is_folder { "/" } else { "" }].concat());
+            if is_own || !(self.takes)(&name) {
                 continue;
             }
             // A broken link is an error: passing over it would upload a model with a file missing.
             let metadata = at(&path, path.metadata())?;
-            if metadata.is_dir() {
-                self.folder(&path, &metadata, &format!("{prefix}{name}/"))?;
+            if is_folder {
+                self.folder(&path, &metadata, &name, access)?;
             } else if metadata.is_file() {
-                self.found.push((format!("{prefix}{name}"), metadata.len()));
+                self.found.push(Source { name, size: metadata.len(), access: Access::of(&metadata).and(access) });
                 check_count(self.found.len(), self.limit)?;
             }
         }

@@ -19,6 +19,7 @@ const WRITE: Operation = Operation {
     flags: FERRY_FLAG_CUDA_STREAM | FERRY_FLAG_SINGLE_PUT | FERRY_FLAG_CREATE_ONLY,
     priority: FERRY_PRIORITY_PUT,
 };
+const COPY: Operation = Operation { name: "copy", flags: 0, priority: FERRY_PRIORITY_BULK };
 const REMOVE: Operation = Operation { name: "remove", flags: 0, priority: FERRY_PRIORITY_PUT };
 
 /// What to read: up to `room` bytes from `offset`, or with no offset the whole file, which must fit in `room`.
@@ -99,6 +100,15 @@ impl Fs {
             };
             job.set_output(Output::default().with_data(object.write(Arc::new(buffer), write, &job).await?));
             Ok(size)
+        })
+    }
+
+    pub fn copy(self: Arc<Self>, path: &str, to: Arc<Self>, new_path: &str, submit: Submit) -> Result<Launch> {
+        let (path, new_path, open) = (path.to_owned(), new_path.to_owned(), to.scope.enter()?);
+        self.scope.clone().submit_one(COPY, submit, |job| async move {
+            let (_open, priority) = (open, job.priority());
+            let (source, target) = (self.engine.object(&path, priority)?, to.engine.object(&new_path, priority)?);
+            to.unless_closed(source.relay_to(&target, to.plain_write(), self.verify, &job)).await
         })
     }
 

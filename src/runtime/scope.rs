@@ -78,7 +78,7 @@ impl Scope {
         &self.name
     }
 
-    pub(super) fn service(&self) -> &'static str {
+    pub fn service(&self) -> &'static str {
         self.service
     }
 

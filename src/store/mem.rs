@@ -100,6 +100,7 @@ impl MemStore {
             modified_ms: unix_ms(SystemTime::now()),
             checksum: put.checksum.clone(),
             layers: put.layers.clone(),
+            ..Meta::default()
         };
         let mut objects = self.bucket.objects.write();
         put.condition.check(objects.get(path).map(|object| &*object.meta.version))?;

@@ -20,10 +20,12 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use futures_util::{Stream, StreamExt};
 
+pub use self::file::{Checksums, Role, describe_file};
 #[cfg(test)]
 pub use self::open::open;
 pub use self::open::{Opener, set_up};
 pub use self::url::{Location, Scheme};
+use crate::disk::Access;
 use crate::memory::ByteStream;
 use crate::net::Download;
 pub use crate::net::Payload;
@@ -51,6 +53,8 @@ pub struct Meta {
     pub checksum: Option<String>,
     /// The text of `LAYERS_NAME`. Only a get is sure to give it.
     pub layers: Option<String>,
+    /// Who can read it, if it is a local file.
+    pub access: Access,
 }
 
 impl Meta {
@@ -119,6 +123,10 @@ pub struct Put {
     pub condition: Condition,
     /// Survive a power cut. Remote stores always do.
     pub durable: bool,
+    /// Who may read it, if it becomes a local file.
+    pub access: Access,
+    /// Its checksums come from another object.
+    pub is_copy: bool,
 }
 
 impl Put {
@@ -129,6 +137,8 @@ impl Put {
             layers: meta.layers.clone(),
             condition: Condition::Always,
             durable: true,
+            access: meta.access,
+            is_copy: true,
         }
     }
 }

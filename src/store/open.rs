@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use super::{Location, Scheme, Store, cloud, file, mem, s3};
+use super::{Location, Role, Scheme, Store, cloud, file, mem, s3};
+use crate::disk::{Access, group_option};
 use crate::runtime::{Env, Options, Result, Scope, Shared};
 
 type Open = dyn Fn(&Arc<Scope>, &Location, &mut Options) -> Result<(Arc<dyn Store>, String)> + Send + Sync;
@@ -19,7 +20,12 @@ pub fn set_up(runtime: &Shared, _: &mut Options) -> Result<()> {
 pub fn open(scope: &Arc<Scope>, location: &Location, options: &mut Options) -> Result<(Arc<dyn Store>, String)> {
     let store: Arc<dyn Store> = match location.scheme {
         Scheme::File => {
-            let store = file::FileStore::new(scope.runtime(), format!("/{}", location.path).into())?;
+            // A chunk gives its prompt away.
+            let (role, access) = match scope.service() {
+                "kv" => (Role::Chunk, Access::Private { group: group_option(options)? }),
+                _ => (Role::Plain, Access::ByUmask),
+            };
+            let store = file::FileStore::new(scope.runtime(), format!("/{}", location.path).into(), role, access)?;
             return Ok((Arc::new(store), String::new()));
         }
         Scheme::Mem => Arc::new(mem::open(scope.runtime(), &location.bucket, options)?),

@@ -10,10 +10,10 @@ use md5::{Digest, Md5};
 
 use super::Object;
 use super::pace::PacedBody;
-use crate::memory::{ByteStream, HostCopy, LayerSums, Layering, Source, pieces};
+use crate::memory::{ByteStream, Crc, HostCopy, LayerSums, Layering, Source, pieces};
 use crate::runtime::units::format_size;
 use crate::runtime::{Error, Job, Result, Status, in_parallel};
-use crate::store::{Condition, MAX_PART, MAX_PARTS, Payload, Put};
+use crate::store::{Condition, MAX_PART, MAX_PARTS, Meta, Payload, Put};
 
 /// Each time that an upload is dropped, a rival has completed its own.
 const MAX_UPLOADS: usize = 16;
@@ -28,6 +28,15 @@ pub struct Write {
     pub single: bool,
     pub condition: Condition,
     pub durable: bool,
+    /// What it is a copy of. It keeps that one's checksums, which `checksum` then checks, and is no more readable.
+    pub original: Option<Box<Meta>>,
+}
+
+impl Write {
+    pub(super) fn put(&self) -> Put {
+        let kept = self.original.as_deref().map(Put::copy_of).unwrap_or_default();
+        Put { condition: self.condition.clone(), durable: self.durable, ..kept }
+    }
 }
 
 impl Object {
@@ -42,10 +51,13 @@ impl Object {
             );
         }
         let _host_copy = if write.checksum { self.named("put", HostCopy::made_of(&*source).await)? } else { None };
-        let mut put = Put { condition: write.condition, durable: write.durable, ..Put::default() };
+        let mut put = write.put();
         if write.checksum {
             let (whole, layers) = self.named("put", LayerSums::of(&*source, write.layering).await)?;
-            (put.checksum, put.layers) = (Some(whole.stored()), layers.and_then(|layers| layers.stored()));
+            match &put.checksum {
+                Some(kept) => self.named("put", check_kept(whole, kept))?,
+                None => (put.checksum, put.layers) = (Some(whole.stored()), layers.and_then(|layers| layers.stored())),
+            }
         }
         // Below two whole parts, the two extra round trips of a multipart upload cost more than it saves.
         if write.single || size < (2 * self.engine.part_size).min(self.engine.capabilities.max_part) {
@@ -125,6 +137,10 @@ impl Object {
         };
         Ok(Payload { len, frames: stream::unfold((frames, paced), next).fuse().boxed(), md5 })
     }
+}
+
+pub(super) fn check_kept(crc: Crc, kept: &str) -> Result<()> {
+    Crc::parse_stored(kept)?.map_or(Ok(()), |stored| crc.check(stored))
 }
 
 async fn md5_of(mut frames: ByteStream) -> Result<String> {

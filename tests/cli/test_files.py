@@ -53,6 +53,36 @@ def test_one_file_is_renamed_piped_and_removed(s3, s3_store, tmp_path):
     assert os.listdir(tmp_path) == ["first"]
 
 
+def test_a_prune_says_what_it_removes(tmp_path):
+    source = write_tree(tmp_path / "source", {"a": b"x"})
+    target = write_tree(tmp_path / "target", old := {"adapters/sql": b"mine", "stale": b""})
+    command = ["cp", "-r", source, target, "--prune", "--exclude", "adapters/"]
+    said = ferry(*command, "--dry-run").stdout.splitlines()
+    assert said == ["would copy a", "would remove stale", "would copy 1 entries, 1 B; would remove 1"]
+    assert read_tree(target) == old
+    assert ferry(*command, "--durable").stdout.splitlines() == ["removed stale", "copied 1 entries, 1 B; removed 1"]
+    assert read_tree(target) == {"a": b"x", "adapters/sql": b"mine"}
+
+
+def test_a_device_a_pipe_and_a_link_are_written_through(runtime, tmp_path):
+    source = write_tree(tmp_path, {"in/f": b"line\n", "real": b"old"}) / "in/f"
+    screen, terminal = os.openpty()
+    ferry("cp", source, os.ttyname(terminal))
+    assert os.read(screen, 100) == b"line\r\n"
+    (tmp_path / "out").mkdir()
+    os.mkfifo(pipe := tmp_path / "out/f")
+    reader = os.open(pipe, os.O_RDONLY | os.O_NONBLOCK)
+    ferry("cp", source, pipe)
+    assert os.read(reader, 100) == b"line\n"
+    assert "a pipe" in ferry("cp", "-r", source.parent, pipe.parent, code=2).stderr
+    assert Fs(runtime, pipe.parent).write("f", b"x").wait() == "INVALID" and pipe.is_fifo()
+    (tmp_path / "link").symlink_to("real")
+    ferry("cp", source, tmp_path / "link")
+    assert (tmp_path / "real").read_bytes() == b"line\n"
+    for descriptor in screen, terminal, reader:
+        os.close(descriptor)
+
+
 def test_a_model_is_pushed_pulled_and_pruned(runtime, s3, s3_store, tmp_path):
     url, source, dest = f"{s3_store.url}/model", tmp_path / "source", tmp_path / "dest"
     write_tree(source, MODEL | {"hash": b"one"})

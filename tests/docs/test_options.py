@@ -43,6 +43,7 @@ def use_everything(folder):
     files.write("f", b"").ok()
     files.download("", folder / "tree").wait()
     files.pull_model("", folder / "model").wait()
+    files.model_identity().wait()
     files.pull_lora("base:adapter", cache=folder).wait()
     fs.model_folder("org/m", cache=folder)
     fs.lora_folder("mem://b", "base:adapter", cache=folder)

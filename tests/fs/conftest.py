@@ -32,3 +32,10 @@ def proxied(runtime, proxied_store):
 @pytest.fixture
 def dest(tmp_path):
     return tmp_path / "deep" / "dest"
+
+
+@pytest.fixture(autouse=True)
+def user_cache(tmp_path_factory, monkeypatch):
+    folder = tmp_path_factory.mktemp("user-cache")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(folder))
+    return folder

@@ -74,12 +74,14 @@ def test_only_a_whole_copy_of_that_model_stands_in(proxied, s3, proxy, dest, fla
         proxied.pull_model("m", dest, offline_after="1min", **options).ok()
 
 
-def test_a_copy_without_records_stands_in_too(proxied, s3, proxy, dest):
+@pytest.mark.parametrize("doubt", ["no record", "another endpoint"])
+def test_only_a_checked_copy_from_this_store_stands_in(proxied, s3, proxy, dest, doubt):
     publish(s3, "h")
-    online = identity(proxied.pull_model("m", dest, identity=True))
-    shutil.rmtree(dest / ".ferry" / "snapshots")
+    (s3 if doubt == "another endpoint" else proxied).pull_model("m", dest).ok()
+    if doubt == "no record":
+        shutil.rmtree(dest / ".ferry" / "snapshots")
     proxy.rule = lambda it: it.fail(500, "InternalError")
-    assert identity(proxied.pull_model("m", dest, offline_after="1min", identity=True)) not in (b"", online)
+    assert proxied.pull_model("m", dest, offline_after="1min").wait() == "UNAVAILABLE"
 
 
 def test_a_snapshot_of_links_is_not_taken_for_a_whole_model(proxied, proxy, dest):
@@ -156,9 +158,9 @@ def test_side_files_leave_out_a_clone_and_what_is_excluded(mem, dest):
     side = {"config.json", "tokenizer.bin"}
     assert pulled(mode="tokenizer") == side
     assert pulled(mode="no_weights") == side | {"my.git/notes"}
-    assert pulled(exclude=["original/", ".git/"]) == side | {"my.git/notes", "model.safetensors"}
+    assert pulled(exclude="original/") == side | {"my.git/notes", "model.safetensors"}
     everything = pulled()
-    assert len(everything) == 6 and pulled(exclude="*.pth") == everything
+    assert len(everything) == 5 and pulled(exclude="*.pth") == everything
 
 
 def test_caches_and_ids_are_found_as_people_write_them(monkeypatch, tmp_path):

@@ -9,8 +9,6 @@ from support.abi import FerryError
 from support.fs import Fs, lora_folder, model_folder, read_tree, unfinished_work, write_tree
 from support.models import MODEL, OTHER_FILES, TOKENIZER_FILES, snapshot
 
-ZEROS = "0" * 40
-
 
 def pulled(fs, dest, **options):
     """How many files a pull fetched."""
@@ -33,21 +31,21 @@ def test_each_mode_takes_its_files_and_a_fuller_one_only_the_rest(mem, dest):
     had = {}
     for mode, files in [("tokenizer", TOKENIZER_FILES), ("no_weights", TOKENIZER_FILES | OTHER_FILES), ("full", MODEL)]:
         assert pulled(mem, dest, mode=mode) == len(files) - len(had)
-        had = read_tree(dest / "snapshots" / ZEROS)
-        assert (had, (dest / "refs/main").read_text()) == (files, ZEROS)
+        had = read_tree(snapshot(dest))
+        assert (had, list((dest / "snapshots").iterdir())) == (files, [snapshot(dest)])
 
 
-def test_a_change_under_one_hash_swaps_the_folder_and_leaves_nothing_stale(mem, dest):
+def test_a_changed_model_reuses_its_other_files_and_has_nothing_stale(mem, dest):
     mem.put(MODEL)
     pulled(mem, dest)
-    before = {path: path.stat().st_ino for path in [snapshot(dest), snapshot(dest) / "model.safetensors"]}
+    inode = (snapshot(dest) / "model.safetensors").stat().st_ino
     changed = {"config.json": b"C" * len(MODEL["config.json"]), "README.md/now-a-folder": b"x"}
     for name in ["README.md", "templates/tools.jinja"]:
         mem.remove(name).ok()
     mem.put(changed)
     assert pulled(mem, dest) == 2
     assert read_tree(snapshot(dest)) == {name: mem.get(name) for name in mem.names()}
-    assert [path.stat().st_ino == inode for path, inode in before.items()] == [False, True]
+    assert (snapshot(dest) / "model.safetensors").stat().st_ino == inode
     assert not (snapshot(dest) / "templates").exists()
     assert unfinished_work(dest) == []
 
@@ -77,8 +75,8 @@ def test_a_narrower_pull_never_thins_a_fuller_model(mem, dest):
     assert pulled(mem, dest, mode="tokenizer") == 0
     mem.remove("model.safetensors").ok()
     mem.put({"model-1-of-1.safetensors": b"resharded"})
-    assert pulled(mem, dest, mode="tokenizer") == 1
-    assert read_tree(snapshot(dest)) == {name: mem.get(name) for name in mem.names()}
+    assert pulled(mem, dest, mode="tokenizer") == 0
+    assert read_tree(snapshot(dest)) == MODEL
 
 
 def test_a_narrower_pull_of_a_new_hash_never_replaces_a_fuller_model(mem, dest):

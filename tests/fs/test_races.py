@@ -165,7 +165,7 @@ def test_a_save_whose_folder_is_pruned_is_not_told_that_it_has_saved(proxied, pr
 def test_new_weights_never_keep_the_old_hash(fs, tmp_path, old_name):
     fs.put({f"m/{old_name}": b"abc", "m/w.bin": b"old"})
     fs.push_model(write_tree(tmp_path / "new", {"w.bin": b"new"}), "m").ok()
-    assert fs.pull_model("m", tmp_path / "pulled").ok().data.endswith(b"/" + b"0" * 40)
+    assert fs.names("m") == ["w.bin"]
 
 
 def test_a_push_that_stops_halfway_leaves_no_hash(proxied, proxy, s3, tmp_path):
@@ -173,4 +173,4 @@ def test_a_push_that_stops_halfway_leaves_no_hash(proxied, proxy, s3, tmp_path):
     proxy.rule = lambda it: it.step == "PUT" and it.path.endswith("b.bin") and it.fail(403, "AccessDenied")
     source = write_tree(tmp_path, {"hash": b"def", "a.bin": b"new", "b.bin": b"new"})
     assert proxied.push_model(source).wait() == "DENIED"
-    assert s3.names() == ["a.bin", "b.bin"]
+    assert s3.names() == [".ferry/pushing", "a.bin", "b.bin"]

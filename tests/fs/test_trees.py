@@ -39,6 +39,7 @@ def test_a_tree_goes_up_and_comes_down_and_then_is_up_to_date(fs, tmp_path, dest
     [
         ({"include": ["sub/", "emp"]}, ["empty", "sub/b.bin", "sub/é x+%41#/c.json"]),
         ({"exclude": ["*.json", "ty"]}, ["sub/b.bin"]),
+        ({"include": "*.json", "exclude": "sub/*/?.[ij]son"}, ["a.json"]),
         ({"include": "sub", "exclude": ".bin"}, ["sub/é x+%41#/c.json"]),
     ],
 )
@@ -71,8 +72,38 @@ def test_prune_removes_only_what_the_source_lacks(mem, tmp_path, dest):
     assert mem.names() == sorted(["dd/beside", *(f"d/{name}" for name in TREE)])
     mem.download("d", write_tree(dest, {"old/stale": b"", "sub/b.bin": b"mine"})).ok()
     assert (dest / "old/stale").exists()
-    mem.download("d", dest, prune=True, include="a.json").ok()
+    mem.download("d", dest, prune=True).ok()
     assert sorted(read_tree(dest)) == sorted(TREE) and not (dest / "old").exists()
+
+
+@pytest.mark.parametrize(
+    "rule", [{"exclude": it} for it in ["adapters/", "adapters/*", "*.bin"]] + [{"include": "*.json"}]
+)
+@pytest.mark.parametrize("call", ["download", "upload", "push_model"])
+def test_prune_spares_what_the_filters_leave_out_and_names_the_rest(runtime, tmp_path, call, rule):
+    old = {"adapters/sql.bin": b"mine", "stale.json": b"x"}
+    source, target = write_tree(tmp_path / "source", {"a.json": b"{}"}), write_tree(tmp_path / "target", old)
+
+    def copy(**options):
+        if call == "download":
+            request = Fs(runtime, source).download(None, target, prune=True, **rule, **options)
+        else:
+            request = getattr(Fs(runtime, target), call)(source, prune=True, **rule, **options)
+        return [(entry.name, entry.kind) for entry in request.ok().entries]
+
+    removal = (b"stale.json", lib.FERRY_ENTRY_DELETED)
+    assert copy(dry_run=True) == [(b"a.json", lib.FERRY_ENTRY_PRESENT), removal] and read_tree(target) == old
+    assert copy() == [removal] and read_tree(target) == {"adapters/sql.bin": b"mine", "a.json": b"{}"}
+
+
+def test_prune_spares_an_excluded_file_that_is_in_the_way_and_an_excluded_empty_folder(mem, dest):
+    mem.put({"f": b"x"})
+    write_tree(dest, {"f/mine.bin": b"mine"})
+    assert mem.download(None, dest, prune=True, exclude=".bin").wait() == "CONFLICT"
+    assert read_tree(dest) == {"f/mine.bin": b"mine"}
+    (dest / "logs").mkdir()
+    mem.download(None, dest, prune=True, exclude="logs/").ok()
+    assert sorted(os.listdir(dest)) == ["f", "logs"]
 
 
 def test_markers_of_every_style_become_folders(mem, dest):

@@ -63,10 +63,14 @@ class Fs(Handle):
     def remove(self, path, **settings):
         return Request(lib.ferry_fs_remove, self.c, c_text(path), keep=self, **settings)
 
+    def copy(self, path, target, new_path, **settings):
+        arguments = (c_text(path), target.c, c_text(new_path))
+        return Request(lib.ferry_fs_copy, self.c, *arguments, keep=(self, target), **settings)
+
     def list(self, folder=None, token=None, **settings):
         return Request(lib.ferry_fs_list, self.c, c_text(folder), c_text(token), keep=self, **settings)
 
-    # These five take options by name, and the request's settings as a dict.
+    # These take options by name, and the request's settings as a dict.
 
     def _tree(self, function, arguments, options, settings):
         return Request(function, self.c, *arguments, c_options(options), keep=self, **(settings or {}))
@@ -79,6 +83,9 @@ class Fs(Handle):
 
     def push_model(self, directory, folder=None, settings=None, **options):
         return self._tree(lib.ferry_fs_push_model, map(c_text, [directory, folder]), options, settings)
+
+    def model_identity(self, path=None, settings=None, **options):
+        return self._tree(lib.ferry_fs_model_identity, [c_text(path)], options, settings)
 
     def pull_lora(self, lora_id, settings=None, **options):
         return self._tree(lib.ferry_fs_pull_lora, [c_text(lora_id)], options, settings)

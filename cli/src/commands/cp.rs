@@ -1,10 +1,14 @@
+use std::fs::File;
+use std::io::Write;
+
 use indicatif::ProgressBar;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use serde_json::json;
 
-use super::models::{Filter, report_copy, report_tree};
+use super::models::Filter;
 use crate::codes::*;
-use crate::error::{Error, Result, unless_missing};
-use crate::library::{Fs, Memory, batches};
+use crate::error::{Error, Result, at, unless_missing};
+use crate::library::{Memory, batches};
 use crate::target::{Kind, Options, Target};
 use crate::{output, signals};
 
@@ -47,11 +51,13 @@ pub fn run(args: Args, options: Options) -> Result<()> {
     }
     args.filter.check(&to)?;
     match (from.path(), to.path()) {
-        (_, Some(_)) if args.recursive && !has_keys => report_tree(&from.open_fs()?.download(&to.rest, &filter)?),
-        (Some(_), _) if args.recursive && !has_keys => report_tree(&to.open_fs()?.upload(&from.rest, &filter)?),
-        _ if !filter.is_empty() => {
-            Err(Error::invalid("--include, --exclude, --prune and --durable are for a folder with one local side"))
+        (_, Some(_)) if args.recursive && !has_keys => {
+            args.filter.report(&from.open_fs()?.download(&to.rest, &filter)?)
         }
+        (Some(_), _) if args.recursive && !has_keys => args.filter.report(&to.open_fs()?.upload(&from.rest, &filter)?),
+        _ if !filter.is_empty() => Err(Error::invalid(
+            "--include, --exclude, --prune, --dry-run and --durable are for a folder with one local side",
+        )),
         _ if has_keys => chunks(&from, &to),
         _ if args.recursive => files(&from, &to),
         _ => one_file(&args, &from, to),
@@ -90,10 +96,7 @@ fn files(from: &Target, to: &Target) -> Result<()> {
         count += page.len() as u64;
         // Several at once, since each small file takes two round trips.
         std::thread::scope(|scope| {
-            let copy = |name: &str| {
-                let reader = source.reader(name)?.0;
-                store(&destination, name, &bar, |buffer| reader.read(buffer))
-            };
+            let copy = |name: &str| source.copy(name, &destination, name, None).map(|size| bar.inc(size));
             let shares = page.chunks(page.len().div_ceil(8).max(1));
             let workers: Vec<_> =
                 shares.map(|share| scope.spawn(move || share.iter().try_for_each(|it| copy(&it.name)))).collect();
@@ -104,28 +107,45 @@ fn files(from: &Target, to: &Target) -> Result<()> {
 }
 
 fn one_file(args: &Args, from: &Target, mut to: Target) -> Result<()> {
-    let no_file =
-        |target: &Target, status| Error::new(status, format!("{} is not a file; -r copies a folder", target.shown()));
-    let (fs, reader);
-    let bar = output::byte_bar();
-    let read: &dyn Fn(&mut [u8]) -> Result<usize> = if args.source == "-" {
-        &read_stdin
-    } else {
-        let (folder, name) = from.as_file().ok_or_else(|| no_file(from, FERRY_INVALID))?;
-        fs = folder.open_fs()?;
-        reader = unless_missing(fs.reader(&name))?.ok_or_else(|| no_file(from, FERRY_NOT_FOUND))?;
-        bar.set_length(reader.1);
+    let no_file = |status| Error::new(status, format!("{} is not a file; -r copies a folder", from.shown()));
+    let (mut source, bar) = (None, output::byte_bar());
+    if args.source != "-" {
+        let (folder, name) = from.as_file().ok_or_else(|| no_file(FERRY_INVALID))?;
+        let fs = folder.open_fs()?;
+        bar.set_length(unless_missing(fs.stat(&name))?.ok_or_else(|| no_file(FERRY_NOT_FOUND))?.size);
         if args.destination != "-" && (to.as_file().is_none() || to.path().is_some_and(|path| path.is_dir())) {
             to.rest = format!("{}/{name}", to.rest.trim_end_matches('/'));
         }
-        &|buffer| reader.0.read(buffer)
+        source = Some((fs, name));
+    }
+    let pump_to = |bar: &ProgressBar, write: &dyn Fn(&mut [u8]) -> Result<()>| match &source {
+        Some((fs, name)) => fs.reader(name).and_then(|reader| pump(bar, |buffer| reader.read(buffer), write)),
+        None => pump(bar, read_stdin, write),
     };
     if args.destination == "-" {
-        return pump(&ProgressBar::hidden(), read, |bytes| output::bytes(bytes));
+        return pump_to(&ProgressBar::hidden(), &|bytes| output::bytes(bytes));
+    }
+    // As cp does, it writes to a device or a pipe, and through a link.
+    if let Some(path) = to.path().filter(|path| path.exists()) {
+        if !path.is_file() {
+            let device = at(path, File::options().append(true).open(path))?;
+            return pump_to(&ProgressBar::hidden(), &|bytes| at(path, (&device).write_all(bytes)));
+        }
+        to.rest = at(path, path.canonicalize())?.display().to_string();
     }
     let (folder, name) = to.as_file().ok_or_else(|| Error::invalid("the destination needs a file's name"))?;
-    store(&folder.open_fs()?, &name, &bar, read)?;
-    report_copy(1, bar.position())
+    let destination = folder.open_fs()?;
+    if let Some((fs, old_name)) = &source {
+        return report_copy(1, fs.copy(old_name, &destination, &name, Some(&bar))?);
+    }
+    let writer = destination.writer(&name, &[])?;
+    pump_to(&bar, &|bytes| writer.write(bytes))?;
+    writer.finish().and_then(|()| report_copy(1, bar.position()))
+}
+
+fn report_copy(entries: u64, bytes: u64) -> Result<()> {
+    let text = format!("copied {entries} entries, {}", output::size(bytes));
+    output::line(text, json!({"type": "total", "entries": entries, "bytes": bytes}))
 }
 
 /// It polls, since a plain read would go on waiting after a signal.
@@ -135,13 +155,6 @@ fn read_stdin(buffer: &mut [u8]) -> Result<usize> {
         signals::check()?;
     }
     Ok(rustix::io::read(&stdin, buffer).map_err(std::io::Error::from)?)
-}
-
-/// The file appears only when it is whole.
-fn store(fs: &Fs, name: &str, bar: &ProgressBar, read: impl Fn(&mut [u8]) -> Result<usize>) -> Result<()> {
-    let writer = fs.writer(name, &[])?;
-    pump(bar, read, |bytes| writer.write(bytes))?;
-    writer.finish()
 }
 
 fn pump(

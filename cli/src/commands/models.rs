@@ -1,7 +1,7 @@
 use serde_json::json;
 
 use crate::error::{Error, Result};
-use crate::library::{Request, model_folder};
+use crate::library::{Entry, Request, model_folder};
 use crate::output;
 use crate::target::{Options, Target};
 
@@ -34,8 +34,8 @@ pub struct Pull {
     /// Which files to pull
     #[arg(long, value_parser = ["full", "no_weights", "tokenizer"])]
     mode: Option<String>,
-    /// Leave out files whose paths end in this; may be repeated
-    #[arg(long, value_name = "SUFFIX")]
+    /// Leave out files whose paths end in this text, or match this glob; may be repeated
+    #[arg(long, value_name = "PATTERN")]
     exclude: Vec<String>,
     /// Use the local copy if the store fails, or is silent for this long
     #[arg(long, value_name = "DURATION")]
@@ -49,9 +49,8 @@ pub struct Pull {
     /// How many adapters of the base model to keep
     #[arg(long, value_name = "COUNT", conflicts_with_all = ["directory", "model_id"])]
     max_adapters: Option<String>,
-    /// Sync the files, so that they survive a power cut
-    #[arg(long)]
-    durable: bool,
+    #[command(flatten)]
+    durable: Durable,
 }
 
 /// Upload a model
@@ -66,28 +65,79 @@ pub struct Push {
     filter: Filter,
 }
 
+/// Print the identity of a model or an adapter, which changes with any byte of its files and not with their place
+#[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  ferry identity /models/llama
+  ferry identity s3://bucket/models/llama.gguf")]
+pub struct Identity {
+    /// A folder or a file, by its path or URL
+    url: String,
+    #[command(flatten)]
+    patterns: Patterns,
+}
+
+#[derive(clap::Args)]
+struct Patterns {
+    /// Only files whose paths hold this text, or match this glob; may be repeated
+    #[arg(long, value_name = "PATTERN")]
+    include: Vec<String>,
+    /// Leave out files whose paths end in this text, or match this glob; may be repeated
+    #[arg(long, value_name = "PATTERN")]
+    exclude: Vec<String>,
+}
+
+#[derive(clap::Args)]
+struct Durable {
+    /// Sync local files, so that they survive a power cut [default: true]
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    durable: Option<String>,
+}
+
 /// The options of a tree.
 #[derive(clap::Args)]
 pub struct Filter {
-    /// Only files whose paths hold this text; may be repeated
-    #[arg(long, value_name = "TEXT")]
-    include: Vec<String>,
-    /// Leave out files whose paths end in this; may be repeated
-    #[arg(long, value_name = "SUFFIX")]
-    exclude: Vec<String>,
-    /// Remove from the destination the files that the source does not have
+    #[command(flatten)]
+    patterns: Patterns,
+    /// Remove from the destination the files that the source does not have, except those that the patterns leave out
     #[arg(long)]
     prune: bool,
-    /// Sync local files, so that they survive a power cut
-    #[arg(long)]
-    durable: bool,
+    /// Only name what would be copied and removed
+    #[arg(short = 'n', long)]
+    dry_run: bool,
+    #[command(flatten)]
+    durable: Durable,
+}
+
+impl Patterns {
+    fn options(&self) -> Vec<String> {
+        [pairs("include", &self.include), pairs("exclude", &self.exclude)].concat()
+    }
 }
 
 impl Filter {
     pub fn options(&self) -> Vec<String> {
-        let flags = [("prune=true", self.prune), ("durable=true", self.durable)];
+        let flags = [("prune=true", self.prune), ("dry_run=true", self.dry_run)];
         let flags = flags.into_iter().filter(|flag| flag.1).map(|flag| flag.0.to_owned()).collect();
-        [pairs("include", &self.include), pairs("exclude", &self.exclude), flags].concat()
+        [self.patterns.options(), flags, pairs("durable", &self.durable.durable)].concat()
+    }
+
+    pub fn report(&self, request: &Request) -> Result<()> {
+        let (entries, dry_run) = (request.entries(), self.dry_run);
+        let [copied, removed] = if dry_run { ["would copy", "would remove"] } else { ["copied", "removed"] };
+        output::lines(entries.iter().map(|Entry { name, is_deleted, .. }| {
+            let (verb, kind) = if *is_deleted { (removed, "removed") } else { (copied, "entry") };
+            (format!("{verb} {name}"), json!({"type": kind, "name": name, "dry_run": dry_run}))
+        }))?;
+        let (gone, pending): (Vec<_>, Vec<_>) = entries.iter().partition(|entry| entry.is_deleted);
+        let count = request.progress().files_done + pending.len() as u64;
+        let bytes = request.bytes() + pending.iter().map(|entry| entry.size).sum::<u64>();
+        let pruned = if self.prune { format!("; {removed} {}", gone.len()) } else { String::new() };
+        output::line(
+            format!("{copied} {count} entries, {}{pruned}", output::size(bytes)),
+            json!({"type": "total", "entries": count, "bytes": bytes, "removed": gone.len(), "dry_run": dry_run}),
+        )
     }
 
     /// Pruning a whole bucket is a removal like any other.
@@ -106,7 +156,7 @@ fn pairs<'a>(name: &str, values: impl IntoIterator<Item = &'a String>) -> Vec<St
 pub fn pull(args: Pull, options: Options) -> Result<()> {
     let target = Target::new(&args.url, options)?;
     let (fs, cache) = (target.open_fs()?, pairs("cache", &args.cache));
-    let common = vec!["identity=true".to_owned(), format!("durable={}", args.durable)];
+    let common = [vec!["identity=true".to_owned()], pairs("durable", &args.durable.durable)].concat();
     let pulled = if let Some(id) = &args.lora {
         fs.pull_lora(id, &[common, cache, pairs("max_adapters", &args.max_adapters)].concat())?
     } else {
@@ -127,14 +177,12 @@ pub fn pull(args: Pull, options: Options) -> Result<()> {
 pub fn push(args: Push, options: Options) -> Result<()> {
     let target = Target::new(&args.url, options)?;
     args.filter.check(&target)?;
-    report_tree(&target.open_fs()?.push(&args.directory, &args.filter.options())?)
+    args.filter.report(&target.open_fs()?.push(&args.directory, &args.filter.options())?)
 }
 
-pub fn report_tree(request: &Request) -> Result<()> {
-    report_copy(request.progress().files_done, request.bytes())
-}
-
-pub fn report_copy(entries: u64, bytes: u64) -> Result<()> {
-    let text = format!("copied {entries} entries, {}", output::size(bytes));
-    output::line(text, json!({"type": "total", "entries": entries, "bytes": bytes}))
+pub fn identity(args: Identity, options: Options) -> Result<()> {
+    let target = Target::new(&args.url, options)?;
+    let (folder, name) = target.as_file().unwrap_or((target, String::new()));
+    let identity = folder.open_fs()?.model_identity(&name, &args.patterns.options())?.data().unwrap_or_default();
+    output::line(&identity, json!({"type": "model", "identity": identity}))
 }

@@ -1,3 +1,5 @@
+use indicatif::ProgressBar;
+
 use super::request::pages;
 use super::{Entry, Memory, Owned, Request, Texts, allocate, batches, c, check};
 use crate::error::Result;
@@ -35,6 +37,15 @@ impl Fs {
         let path = c(path)?;
         let remove = |submit, out| unsafe { (api().fs_remove)(self.handle.0, path.as_ptr(), submit, out) };
         Request::run_to_end(remove)?.ok().map(drop)
+    }
+
+    /// Gives the size.
+    pub fn copy(&self, path: &str, target: &Self, new_path: &str, bar: Option<&ProgressBar>) -> Result<u64> {
+        let (path, new_path, copy) = (c(path)?, c(new_path)?, api().fs_copy);
+        let copy = |submit, out| unsafe {
+            copy(self.handle.0, path.as_ptr(), target.handle.0, new_path.as_ptr(), submit, out)
+        };
+        Ok(Request::run(0, bar, copy)?.ok()?.bytes())
     }
 
     pub fn list(&self, flags: u32, each: impl FnMut(Vec<Entry>) -> Result<()>) -> Result<()> {
@@ -77,6 +88,13 @@ impl Fs {
         self.long(options, |options, submit, out| unsafe { pull(self.handle.0, id.as_ptr(), options, submit, out) })
     }
 
+    pub fn model_identity(&self, path: &str, options: &[String]) -> Result<Request> {
+        let (path, identify) = (c(path)?, api().fs_model_identity);
+        self.long(options, |options, submit, out| unsafe {
+            identify(self.handle.0, path.as_ptr(), options, submit, out)
+        })
+    }
+
     pub fn prune(&self, options: &[String]) -> Result<Request> {
         let prune = api().checkpoint_prune;
         self.long(options, |options, submit, out| unsafe { prune(self.handle.0, TOP, options, submit, out) })
@@ -91,13 +109,11 @@ impl Fs {
         Request::run(0, Some(&output::byte_bar()), |submit, out| call(options.get(), submit, out))?.ok()
     }
 
-    /// It also gives the file's size.
-    pub fn reader(&self, path: &str) -> Result<(Reader, u64)> {
+    pub fn reader(&self, path: &str) -> Result<Reader> {
         let (api, path) = (api(), c(path)?);
         let open = |submit, out| unsafe { (api.reader_open)(self.handle.0, path.as_ptr(), &TOP, submit, out) };
         let opened = Request::run(0, None, open)?.ok()?;
-        let reader = Owned::new(api.reader_release, |out| unsafe { (api.reader_take)(opened.0.0, out) })?;
-        Ok((Reader(reader), opened.bytes()))
+        Owned::new(api.reader_release, |out| unsafe { (api.reader_take)(opened.0.0, out) }).map(Reader)
     }
 
     pub fn writer(&self, path: &str, options: &[String]) -> Result<Writer> {

@@ -19,6 +19,7 @@ pub struct Entry {
     pub size: u64,
     pub modified_ms: i64,
     pub is_folder: bool,
+    pub is_deleted: bool,
 }
 
 impl Request {
@@ -98,6 +99,7 @@ impl Request {
                 size: entry.size,
                 modified_ms: entry.modified_ms,
                 is_folder: entry.kind == FERRY_ENTRY_FOLDER,
+                is_deleted: entry.kind == FERRY_ENTRY_DELETED,
             };
             (0..count).map(|index| entry(&*first.add(index))).collect()
         }

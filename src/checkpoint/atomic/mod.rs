@@ -110,7 +110,7 @@ impl Checkpoint {
                 "{url} would have {len} bytes, above the limit of {limit}; raise the option block_size"
             )));
         }
-        let write = Write { checksum: true, single: true, condition, durable: true, layering: None };
+        let write = Write { checksum: true, single: true, condition, durable: true, ..Write::default() };
         object.write(Arc::new(Bytes::from(bytes)), write, &self.job).await.map(drop)
     }
 

@@ -151,7 +151,7 @@ impl StreamingUpload {
     /// the upload can still be recognised if the reply to its completion is lost.
     fn put(&self) -> Put {
         let checksum = self.write.checksum.then(|| format!("1:none:{:016x}", fastrand::u64(..)));
-        Put { checksum, layers: None, condition: self.write.condition.clone(), durable: self.write.durable }
+        Put { checksum, condition: self.write.condition.clone(), durable: self.write.durable, ..Put::default() }
     }
 }
 

@@ -7,12 +7,12 @@ use serde::Deserialize;
 
 use super::catalog::{Catalog, StoredSlice, read_headers};
 use super::header::Metadata;
-use super::shard_names;
 use crate::checkpoint::atomic::{Checkpoint, Generation};
 use crate::checkpoint::paths::join;
 use crate::checkpoint::{corrupt, fetch, unless_missing};
 use crate::disk::check_relative;
 use crate::fs::Fs;
+use crate::fs::model::shard_names;
 use crate::runtime::{Job, Result, Status};
 
 const SHARD_SUFFIX: &str = ".safetensors";

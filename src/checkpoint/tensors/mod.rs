@@ -4,7 +4,6 @@ pub(super) mod catalog;
 mod discover;
 pub(super) mod header;
 mod shape;
-mod shard_names;
 
 use std::ops::Range;
 use std::sync::Arc;

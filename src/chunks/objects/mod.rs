@@ -87,6 +87,7 @@ impl Objects {
             condition: if mode.create_only { Condition::Absent } else { Condition::Always },
             // A chunk can be computed again, and the checksum catches one that a power cut tore.
             durable: false,
+            original: None,
         };
         self.breaker
             .watch(Access::Write, &job, object.write(item.data, write, &job))

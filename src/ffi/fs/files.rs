@@ -83,6 +83,26 @@ pub unsafe extern "C" fn ferry_fs_write(
     }
 }
 
+/// Copies a file to `new_path` in `target`, which may be any filesystem. The copy appears only when it is whole, keeps the
+/// file's checksums, and as a local file is no more readable than the original. It reports progress.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ferry_fs_copy(
+    fs: *mut ferry_fs,
+    path: *const c_char,
+    target: *mut ferry_fs,
+    new_path: *const c_char,
+    submit: *const ferry_submit,
+    out: *mut *mut ferry_request,
+) -> ferry_status {
+    // SAFETY: the header's rules.
+    unsafe {
+        submit::submit(submit, out, |settings| {
+            let (path, new_path) = (convert::text(path, "path")?, convert::text(new_path, "new_path")?);
+            handle::get(fs)?.copy(path, handle::get(target)?, new_path, settings)
+        })
+    }
+}
+
 /// Removes a file. One that was missing gives OK too.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ferry_fs_remove(

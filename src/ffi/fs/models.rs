@@ -68,7 +68,8 @@ pub unsafe extern "C" fn ferry_fs_pull_lora(
 }
 
 /// Uploads a model into `folder` (NULL: the top): the snapshot that refs/main names, if `directory` has one, or else all
-/// of `directory`. The `hash` object is written last. Options and progress are as for ferry_fs_upload.
+/// of `directory`. Until it has finished, a pull gives CONFLICT. So does the push itself, if `folder` holds files that the
+/// model lacks and there is no `prune`. Options, entries and progress are as for ferry_fs_upload.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ferry_fs_push_model(
     fs: *mut ferry_fs,
@@ -83,6 +84,30 @@ pub unsafe extern "C" fn ferry_fs_push_model(
         submit::submit(submit, out, |settings| {
             let (directory, folder) = (convert::text(directory, "directory")?, super::folder(folder)?);
             handle::get(fs)?.push(directory, folder, convert::options("tree", options)?, settings)
+        })
+    }
+}
+
+/// Identifies the model or adapter at `path` (NULL: the top): a folder, or one file with its other parts. The request's
+/// data is 32 hex digits for use in KV keys, which change with any byte of the files, and not with their place. Local files
+/// are read once, and their digests kept in $XDG_CACHE_HOME/ferry. It reports progress. Options: `include` and `exclude`, and
+/// a `setting` for each other thing that changes the engine's KV, such as its dtype.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ferry_fs_model_identity(
+    fs: *mut ferry_fs,
+    path: *const c_char,
+    options: *const *const c_char,
+    submit: *const ferry_submit,
+    out: *mut *mut ferry_request,
+) -> ferry_status {
+    // SAFETY: the header's rules.
+    unsafe {
+        submit::submit(submit, out, |settings| {
+            handle::get(fs)?.model_identity(
+                super::folder(path)?,
+                convert::options("model_identity", options)?,
+                settings,
+            )
         })
     }
 }

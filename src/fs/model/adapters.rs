@@ -5,10 +5,9 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use super::PULL;
 use super::pull::folder_entry;
-use super::record::identity;
 use super::resolve::in_hub_cache;
+use super::{PULL, hash, revision};
 use crate::disk::check_relative;
 use crate::disk::{self, at, unless_missing};
 use crate::disk::{DOWNLOAD_LOCK, Lock};
@@ -118,7 +117,8 @@ pub fn lora_folder(url: &str, id: &str, mut options: Options) -> Result<PathBuf>
 
 impl Fs {
     pub fn pull_lora(self: Arc<Self>, id: &str, mut options: Options, submit: Submit) -> Result<Launch> {
-        let (cache, rules) = (options.text("cache"), Rules::mirror(options.flag("durable", false)?));
+        let (cache, mut rules) = (options.text("cache"), Rules::everything(options.flag("durable", true)?));
+        rules.prune = true;
         let max_adapters = options.count("max_adapters", 256, 1..=1 << 32)?;
         let wants_identity = options.flag("identity", false)?;
         options.finish()?;
@@ -127,15 +127,22 @@ impl Fs {
         self.scope.clone().submit_one(PULL_LORA, submit, move |job| async move {
             let folder = adapter.folder();
             let mut transfer = Transfer::new(self, &remote, &folder, rules.durable, job)?;
-            let listing = transfer.lock_and_list(&folder, &rules).await?;
-            let own = folder_entry(folder.clone(), identity(&listing.files));
+            let listing = transfer.lock_and_list(&folder, &rules, revision::keep_model).await?;
+            let (listed, mut files) = (revision::digest(&listing.files), listing.files.clone());
+            revision::check_parts(files.keys().map(|name| &**name), |name| files.contains_key(name))?;
+            hash::take_object(&mut files);
+            let own = folder_entry(folder.clone(), revision::digest(&files));
             if !listing.is_read_only {
                 // Before the download, so that it makes room, and so that one which fails is evicted in its turn.
                 let (pulled, locks) = (adapter.clone(), transfer.fs.locks);
                 transfer
                     .on_disk(move || pulled.record_pull().and_then(|()| pulled.evict_others(max_adapters, locks)))
                     .await?;
+                let is_one_file = listing.is_one_file;
                 transfer.clone().download_listed(folder, listing, rules).await?;
+                if transfer.bytes_moved() > 0 && !is_one_file {
+                    transfer.check_still(&listed).await?;
+                }
                 // Again, so that those pulled during a long download do not make it the next to go.
                 transfer.on_disk(move || adapter.record_pull()).await?;
             }

@@ -12,8 +12,6 @@ use crate::store::Meta;
 pub const NAME: &str = "hash";
 /// Where Ray's S3 uploader puts it by mistake.
 pub const MISPLACED: &str = "hash/main";
-/// For a model that has no `hash` object.
-pub const NONE: &str = "0000000000000000000000000000000000000000";
 
 pub const MAX_BYTES: u64 = 4096;
 
@@ -27,11 +25,13 @@ pub fn take_object(files: &mut Files) -> Option<(String, Meta)> {
 }
 
 /// The hash that `take_object`'s result holds, read without the disk.
-pub async fn in_store(transfer: &Transfer, object: Option<&(String, Meta)>) -> Result<String> {
-    let Some((name, meta)) = object else { return Ok(NONE.to_owned()) };
+pub async fn in_store(transfer: &Transfer, object: Option<&(String, Meta)>) -> Result<Option<String>> {
+    let Some((name, meta)) = object else { return Ok(None) };
     let named = |error: Error| error.context(format_args!("{}{name}", transfer.url()));
     check_size(meta.size).map_err(named)?;
-    parse(&transfer.fs.bytes_of(&transfer.object(name)?, Extent::whole(meta.size.max(1))).await?).map_err(named)
+    parse(&transfer.fs.bytes_of(&transfer.object(name)?, Extent::whole(meta.size.max(1))).await?)
+        .map(Some)
+        .map_err(named)
 }
 
 pub fn check_size(size: u64) -> Result<()> {

@@ -12,19 +12,14 @@ use std::time::SystemTime;
 use rustix::fs::{CWD, RenameFlags, renameat_with};
 use rustix::io::Errno;
 
-use super::hash;
-use super::mode::{Mode, Selection, is_git};
-use crate::disk::TempFile;
-use crate::disk::{self, at, unless_missing};
+use super::mode::{Mode, Selection};
+use super::record::{Origin, Pulled};
+use super::{hash, revision};
+use crate::disk::{self, Access, TempFile, at, unless_missing};
 use crate::fs::tree::Files;
 use crate::fs::tree::stamp::{is_current, stamp};
 use crate::runtime::{Error, Result, Status};
 use crate::store::Meta;
-
-/// True for what a pull keeps for itself.
-pub fn is_private(name: &str) -> bool {
-    name.starts_with(".ferry/")
-}
 
 #[derive(Clone)]
 pub struct Layout {
@@ -32,9 +27,8 @@ pub struct Layout {
 }
 
 pub struct Plan {
-    hash: String,
     /// False if the snapshot is right as it is.
-    is_staged: bool,
+    pub is_staged: bool,
     /// False if `refs/main` names a fuller model, which stays.
     becomes_main: bool,
     /// The files that are left in the store.
@@ -109,6 +103,25 @@ impl Layout {
         Ok((folder, hash))
     }
 
+    /// The snapshot for a revision. One name never holds two, since a server may be loading the first.
+    pub fn name_for(&self, hash: Option<String>, identity: &str, listed: &Files) -> Result<String> {
+        let (plain, own) = match &hash {
+            Some(hash) => (hash.clone(), format!("{hash}-{identity:.12}")),
+            // Ray, and Ferry before 1.2, name every such snapshot with zeros.
+            None => ("0".repeat(40), format!("{identity:0<40}")),
+        };
+        let snapshot = self.snapshot(&plain);
+        let is_listed = |name: &PathBuf| {
+            name.to_str().and_then(|name| listed.get(name)).is_some_and(|meta| is_current(&snapshot.join(name), meta))
+        };
+        let fits = match self.is_pull_of(&plain, identity) {
+            _ if !snapshot.exists() => hash.is_some(),
+            Some(is_same) => is_same,
+            None => disk::tree::walk(&snapshot)?.iter().all(is_listed),
+        };
+        Ok(if fits && !self.snapshot(&own).exists() { plain } else { own })
+    }
+
     /// Leaves in `listed` what the snapshot should have. Returns the rest, and whether the snapshot is right as it is.
     fn choose(&self, hash: &str, listed: &mut Files, asked: &Selection) -> Result<(Files, bool)> {
         let snapshot = self.snapshot(hash);
@@ -124,6 +137,9 @@ impl Layout {
                 Status::NotFound.error("none of its files belongs to the mode that was asked for, and is not excluded")
             );
         }
+        revision::check_parts(listed.keys().map(|name| &**name), |it| {
+            listed.contains_key(it) || unwanted.contains_key(it)
+        })?;
         let is_whole = listed.iter().all(|(name, meta)| is_current(&snapshot.join(name), meta));
         Ok((unwanted, is_whole && present.len() == listed.len()))
     }
@@ -134,8 +150,8 @@ impl Layout {
     }
 
     /// Stages what is on the disk already, and returns what must be downloaded into the staging folder.
-    pub fn prepare(&self, hash: String, mut wanted: Files, asked: &Selection) -> Result<(Plan, Files)> {
-        let (snapshot, (unwanted, is_right)) = (self.snapshot(&hash), self.choose(&hash, &mut wanted, asked)?);
+    pub fn prepare(&self, hash: &str, mut wanted: Files, asked: &Selection) -> Result<(Plan, Files)> {
+        let (snapshot, (unwanted, is_right)) = (self.snapshot(hash), self.choose(hash, &mut wanted, asked)?);
         let main = match self.main() {
             Err(error) if error.status == Status::Corrupt => None,
             main => main?.map(|main| self.snapshot(&main)),
@@ -174,46 +190,44 @@ impl Layout {
             }
             let copies = donors.iter().map(|donor| donor.join(&name));
             match copies.chain((name == hash::NAME).then(|| self.hash_file())).find(|copy| is_current(copy, &meta)) {
-                Some(copy) => reuse(&copy, target, &meta)?,
+                Some(copy) => reuse(&copy, target, &meta, asked.rules.durable)?,
                 None => _ = missing.insert(name, meta),
             }
         }
-        Ok((Plan { hash, is_staged: !is_right, becomes_main, lacks: unwanted.into_keys().collect() }, missing))
+        Ok((Plan { is_staged: !is_right, becomes_main, lacks: unwanted.into_keys().collect() }, missing))
     }
 
     /// Puts the staged snapshot in its place, and only then points `refs/main` at it.
-    pub fn commit(&self, plan: Plan, url: String, identity: &str, durable: bool) -> Result<()> {
-        let (staging, snapshot) = (self.staging(), self.snapshot(&plan.hash));
-        let record = self.write_record(
-            &plan.hash,
-            if plan.is_staged { &staging } else { &snapshot },
-            url,
-            identity,
-            plan.lacks,
-        )?;
+    pub fn commit(&self, plan: Plan, pulled: &Pulled, origin: Origin, durable: bool) -> Result<()> {
+        let (staging, snapshot) = (self.staging(), self.snapshot(&pulled.hash));
+        let folder = if plan.is_staged { &staging } else { &snapshot };
+        let names = disk::tree::walk(folder)?.into_iter().filter_map(|name| name.into_os_string().into_string().ok());
+        let is_left_out = |name: &str| plan.lacks.iter().any(|lacked| lacked == name);
+        revision::check_indexes(folder, &names.collect(), is_left_out)?;
+        let record = self.write_record(pulled, folder, origin, plan.lacks, durable)?;
+        let is_main = self.main().is_ok_and(|main| main.as_ref() == Some(&pulled.hash));
         if plan.is_staged {
+            if durable {
+                disk::tree::sync_folders(&staging, disk::tree::folders(&staging)?)?;
+            }
             disk::make_parent(&snapshot)?;
             self.swap_in(&staging, &snapshot)?;
         }
-        if durable {
-            // Links, folders and files from an earlier run are all covered at once.
-            at(
-                &snapshot,
-                File::open(&snapshot).and_then(|folder| disk::synced(rustix::fs::syncfs(folder).map_err(Into::into))),
-            )?;
+        if durable && (plan.is_staged || !is_main) {
+            disk::tree::sync_folders(&snapshot, [snapshot.clone()].into())?;
         }
         if plan.becomes_main {
             // A server may have loaded the old one a moment ago.
             self.main().ok().flatten().and_then(|old| self.mark_used(&old));
-            write_if_changed(&self.root.join("refs/main"), plan.hash.as_bytes(), durable)?;
+            write_if_changed(&self.root.join("refs/main"), pulled.hash.as_bytes(), durable)?;
         }
         // The model is in place. What cannot be removed now, the next run tries again.
         for old in [staging, self.replaced()] {
             let _ = fs::remove_dir_all(old);
         }
         let _ = fs::remove_dir(self.spare());
-        self.records_of(&plan.hash).into_iter().filter(|old| *old != record).for_each(|old| _ = fs::remove_file(old));
-        disk::tree::sweep(&self.notes_of(&plan.hash));
+        self.records_of(&pulled.hash).into_iter().filter(|old| *old != record).for_each(|old| _ = fs::remove_file(old));
+        disk::tree::sweep(&self.notes_of(&pulled.hash));
         Ok(())
     }
 
@@ -232,10 +246,8 @@ impl Layout {
     }
 }
 
-pub fn mode_of(names: &[PathBuf]) -> Mode {
-    // Ferry 1.0 took `.git` in a pull without weights.
-    let names = names.iter().filter_map(|name| name.to_str()).filter(|name| !is_git(name));
-    names.map(Mode::of).max().unwrap_or(Mode::Tokenizer)
+fn mode_of(names: &[PathBuf]) -> Mode {
+    names.iter().filter_map(|name| name.to_str()).map(Mode::of).max().unwrap_or(Mode::Tokenizer)
 }
 
 pub fn write_if_changed(path: &Path, text: &[u8], durable: bool) -> Result<()> {
@@ -243,9 +255,10 @@ pub fn write_if_changed(path: &Path, text: &[u8], durable: bool) -> Result<()> {
         return Ok(());
     }
     let write = || {
-        let temp = TempFile::new(path.to_owned())?;
+        let temp = TempFile::new(path.to_owned(), Access::ByUmask)?;
         temp.file().as_ref().write_all(text)?;
-        temp.publish(SystemTime::now(), durable)
+        temp.publish(durable)?;
+        if durable { disk::sync_folder_of(path).map_err(Error::from) } else { Ok(()) }
     };
     write().map_err(|error| error.context(path.display()))
 }
@@ -259,16 +272,19 @@ fn move_files(from: &Path, to: &Path, chosen: &Files) -> Result<()> {
         at(&source, fs::rename(&source, target))?;
     }
     // The folders that this emptied.
-    disk::tree::prune(from, |_| true)
+    disk::tree::prune(from, |name| !name.ends_with('/')).map(drop)
 }
 
 /// A hard link, or a copy where there are none.
-fn reuse(copy: &Path, target: PathBuf, meta: &Meta) -> Result<()> {
+fn reuse(copy: &Path, target: PathBuf, meta: &Meta, durable: bool) -> Result<()> {
     disk::make_parent(&target)?;
+    let mut file = at(copy, File::open(copy))?;
+    // The pull that fetched it may not have synced it.
     if fs::hard_link(copy, &target).is_ok() {
-        return Ok(());
+        return at(copy, if durable { disk::synced(file.sync_all()) } else { Ok(()) });
     }
-    let temp = TempFile::new(target)?;
-    at(copy, File::open(copy).and_then(|mut file| std::io::copy(&mut file, &mut &**temp.file())))?;
-    temp.publish(stamp(meta), false)
+    let temp = TempFile::new(target, meta.access)?;
+    at(copy, std::io::copy(&mut file, &mut &**temp.file()))?;
+    temp.stamp(stamp(meta))?;
+    temp.publish(durable)
 }

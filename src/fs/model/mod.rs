@@ -1,7 +1,9 @@
 //! Models in the Hugging Face cache layout: `refs/main` names one of `snapshots/<hash>/`.
 
 pub mod adapters;
+mod content;
 mod hash;
+mod identity;
 mod layout;
 mod mode;
 mod prune;
@@ -9,6 +11,8 @@ mod pull;
 mod push;
 mod record;
 pub mod resolve;
+pub mod revision;
+pub mod shard_names;
 
 pub use self::prune::HeldSnapshots;
 pub use self::pull::ExtraFolder;

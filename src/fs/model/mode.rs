@@ -1,6 +1,6 @@
 //! Which of a model's files a pull wants.
 
-use crate::fs::tree::{Rules, is_inside};
+use crate::fs::tree::Rules;
 
 const WEIGHT_SUFFIXES: [&str; 14] = [
     ".safetensors",
@@ -35,12 +35,12 @@ impl Mode {
     pub const CHOICES: [(&str, Self); 3] =
         [("full", Self::Full), ("no_weights", Self::NoWeights), ("tokenizer", Self::Tokenizer)];
 
-    /// The narrowest mode that takes this file. Of the names of its folders, only `.git` counts.
+    /// The narrowest mode that takes this file.
     pub fn of(path: &str) -> Self {
         let name = path.rsplit('/').next().unwrap_or(path).to_ascii_lowercase();
         let ends_in = |suffixes: &[&str]| suffixes.iter().any(|suffix| name.ends_with(suffix));
         let is_tokenizer = name.starts_with("tokenizer") && !name.ends_with(".safetensors");
-        if (ends_in(&WEIGHT_SUFFIXES) && !is_tokenizer) || is_git(path) {
+        if ends_in(&WEIGHT_SUFFIXES) && !is_tokenizer {
             Self::Full
         } else if ends_in(&TOKENIZER_SUFFIXES) || TOKENIZER_PARTS.iter().any(|part| name.contains(part)) {
             Self::Tokenizer
@@ -48,11 +48,6 @@ impl Mode {
             Self::NoWeights
         }
     }
-}
-
-/// A clone keeps another copy of its weights there, under names that say nothing.
-pub fn is_git(path: &str) -> bool {
-    is_inside(path, ".git/")
 }
 
 /// The files that a pull asks for.

@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 
 use super::layout::Layout;
 use super::mode::{Mode, Selection};
-use super::record::{self, Pulled};
-use super::{PULL, hash};
+use super::record::{Origin, Pulled};
+use super::{PULL, hash, revision};
 use crate::disk;
 use crate::fs::Fs;
 use crate::fs::tree::stamp::is_current;
@@ -36,13 +36,9 @@ impl ExtraFolder {
 
     /// Closing its own filesystem stops it, too.
     async fn download(self, model: &Transfer, durable: bool) -> Result<()> {
-        let scope = self.fs.scope.clone();
-        let _open = scope.enter()?;
-        let transfer = Transfer::new(self.fs, &self.folder, &self.destination, durable, model.job.clone())?;
-        tokio::select! {
-            result = transfer.download_tree(self.destination, Rules::everything(durable)) => result,
-            () = scope.closing() => Err(Status::Cancelled.error(format!("{} was closed", scope.name()))),
-        }
+        let _open = self.fs.scope.enter()?;
+        let transfer = Transfer::new(self.fs.clone(), &self.folder, &self.destination, durable, model.job.clone())?;
+        self.fs.unless_closed(transfer.download_tree(self.destination, Rules::everything(durable))).await.map(drop)
     }
 }
 
@@ -64,17 +60,19 @@ impl Fs {
         submit: Submit,
     ) -> Result<Launch> {
         let (folder, wants_identity) = (folder.to_owned(), options.flag("identity", false)?);
+        let mut rules = Rules::excluding(&mut options)?;
+        rules.durable = options.flag("durable", true)?;
         let pull = Arc::new(Pull {
             layout: Layout::new(absolute(destination)?),
-            selection: Selection {
-                mode: options.choice("mode", &Mode::CHOICES)?,
-                rules: Rules::excluding(&mut options)?,
-            },
+            selection: Selection { mode: options.choice("mode", &Mode::CHOICES)?, rules },
             extras,
             offline_after: options.limit("offline_after", None)?,
             prune_after: options.limit("prune_after", None)?,
         });
         options.finish()?;
+        if pull.extras.iter().any(|extra| extra.destination.starts_with(pull.layout.snapshot(""))) {
+            return Err(Error::invalid("extra files cannot go under snapshots/, which holds only what the model has"));
+        }
         self.scope.clone().submit_one(PULL, submit, move |job| async move {
             let transfer = Transfer::new(self, &folder, &pull.layout.root, pull.selection.rules.durable, job)?;
             transfer.refuse_overlap(&pull.layout.root).await?;
@@ -112,11 +110,11 @@ impl Pull {
 
     /// It takes no lock, so ranks do not wait for one another.
     async fn local_copy(self: &Arc<Self>, transfer: &Transfer, is_used: bool) -> Result<Option<Pulled>> {
-        let (pull, fs, url) = (self.clone(), transfer.fs.clone(), transfer.url());
+        let (pull, fs, origin) = (self.clone(), transfer.fs.clone(), Origin::of(transfer));
         let find = move || {
             let hash =
                 pull.layout.main().ok().flatten().filter(|_| pull.extras.iter().all(|it| it.destination.is_dir()))?;
-            let check = || pull.layout.whole_copy(hash.clone(), &url, &pull.selection);
+            let check = || pull.layout.whole_copy(hash.clone(), &origin, &pull.selection);
             if is_used { fs.held_snapshots.hold_if(&pull.layout, &hash, check) } else { check() }
         };
         transfer.on_disk(move || Ok(find())).await
@@ -125,6 +123,7 @@ impl Pull {
     async fn online(self: &Arc<Self>, mut transfer: Transfer, patience: Option<Duration>) -> Result<Pulled> {
         let (layout, durable) = (&self.layout, self.selection.rules.durable);
         let (mut files, locked) = list_and_lock(&mut transfer, layout, patience).await?;
+        let listed = revision::digest(&files);
         let (hash_object, url) = (hash::take_object(&mut files), transfer.url());
         if files.is_empty() {
             return Err(transfer.nothing_there());
@@ -137,27 +136,34 @@ impl Pull {
             Ok(()) => fetch_hash(&transfer, layout, hash_object.as_ref()).await?,
             Err(_) => hash::in_store(&transfer, hash_object.as_ref()).await?,
         };
-        let pulled = Pulled { hash, identity: record::identity(&files) };
+        let identity = revision::digest(&files);
         files.extend(hash_object.map(|(_, meta)| (hash::NAME.to_owned(), meta)));
 
-        let (pull, hash, fs) = (self.clone(), pulled.hash.clone(), transfer.fs.clone());
-        let prepare = move || match locked {
-            Ok(()) => pull.layout.prepare(hash, files, &pull.selection).map(Some).map_err(|error| error.context(url)),
-            // A folder that is read-only, or has no locks, still serves while it needs no change.
-            Err(refusal) => {
-                let check = || pull.layout.is_up_to_date(&hash, files, &pull.selection).then_some(None);
-                fs.held_snapshots.hold_if(&pull.layout, &hash, check).ok_or(refusal)
-            }
+        let (pull, fs) = (self.clone(), transfer.fs.clone());
+        let prepare = move || {
+            let hash = pull.layout.name_for(hash, &identity, &files)?;
+            let work = match locked {
+                Ok(()) => Some(pull.layout.prepare(&hash, files, &pull.selection).map_err(|error| error.context(url))?),
+                // A folder that is read-only, or has no locks, still serves while it needs no change.
+                Err(refusal) => {
+                    let check = || pull.layout.is_up_to_date(&hash, files, &pull.selection).then_some(None);
+                    fs.held_snapshots.hold_if(&pull.layout, &hash, check).ok_or(refusal)?
+                }
+            };
+            Ok((Pulled { hash, identity }, work.unzip()))
         };
-        let (plan, missing) = transfer.on_disk(prepare).await?.unzip();
+        let (pulled, (plan, missing)) = transfer.on_disk(prepare).await?;
         transfer.download_files(missing.unwrap_or_default(), |name| layout.staging().join(name)).await?;
+        if plan.as_ref().is_some_and(|plan| plan.is_staged) {
+            transfer.check_still(&listed).await?;
+        }
         for extra in &self.extras {
             extra.clone().download(&transfer, durable).await?;
         }
         let Some(plan) = plan else { return Ok(pulled) };
-        let (pull, fs, url) = (self.clone(), transfer.fs.clone(), transfer.url());
+        let (pull, fs, origin) = (self.clone(), transfer.fs.clone(), Origin::of(&transfer));
         let commit = move || {
-            pull.layout.commit(plan, url, &pulled.identity, durable)?;
+            pull.layout.commit(plan, &pulled, origin, durable)?;
             fs.held_snapshots.hold_if(&pull.layout, &pulled.hash, || Some(()));
             // The model is in place, and the next pull tries again.
             if let Some(Err(error)) =
@@ -178,22 +184,22 @@ async fn list_and_lock(
     layout: &Layout,
     patience: Option<Duration>,
 ) -> Result<(Files, Result<()>)> {
-    let revision = || layout.with(|layout| Ok(layout.revision()));
+    let state = || layout.with(|layout| Ok(layout.revision()));
     let too_slow =
         |limit| Error::transient(format!("no listing within {} (option offline_after)", format_duration(limit)));
     loop {
-        let before = transfer.on_disk(revision()).await?;
+        let before = transfer.on_disk(state()).await?;
         let listing = match patience {
-            Some(limit) => tokio::time::timeout(limit, transfer.listing()).await.map_err(|_| too_slow(limit))?,
-            None => transfer.listing().await,
+            Some(limit) => tokio::time::timeout(limit, transfer.model_files()).await.map_err(|_| too_slow(limit))?,
+            None => transfer.model_files().await,
         };
-        let (files, listed) = (listing?.files, Instant::now());
+        let (files, listed) = (listing?, Instant::now());
         let is_stale = match transfer.lock(layout.lock_file()).await {
             Ok(has_waited) => has_waited && listed.elapsed() > LISTING_VALID_FOR,
             Err(refusal) => return Ok((files, Err(refusal))),
         };
         // A pull that went first may have seen a newer model, which this one must not undo.
-        if !is_stale && transfer.on_disk(revision()).await? == before {
+        if !is_stale && transfer.on_disk(state()).await? == before {
             return Ok((files, Ok(())));
         }
         transfer.unlock();
@@ -201,8 +207,8 @@ async fn list_and_lock(
 }
 
 /// The `hash` object is kept like any other file, so a warm run need not read it again.
-async fn fetch_hash(transfer: &Transfer, layout: &Layout, object: Option<&(String, Meta)>) -> Result<String> {
-    let Some((name, meta)) = object.cloned() else { return Ok(hash::NONE.to_owned()) };
+async fn fetch_hash(transfer: &Transfer, layout: &Layout, object: Option<&(String, Meta)>) -> Result<Option<String>> {
+    let Some((name, meta)) = object.cloned() else { return Ok(None) };
     let named = |error: Error| error.context(format_args!("{}{name}", transfer.url()));
     hash::check_size(meta.size).map_err(named)?;
     let (path, listed) = (layout.hash_file(), meta.clone());
@@ -210,5 +216,5 @@ async fn fetch_hash(transfer: &Transfer, layout: &Layout, object: Option<&(Strin
         transfer.download_files(Files::from([(name.clone(), meta)]), |_| layout.hash_file()).await?;
     }
     let path = layout.hash_file();
-    transfer.on_disk(move || hash::parse(&disk::read_regular(&path, hash::MAX_BYTES)?)).await.map_err(named)
+    transfer.on_disk(move || hash::parse(&disk::read_regular(&path, hash::MAX_BYTES)?)).await.map(Some).map_err(named)
 }

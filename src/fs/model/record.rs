@@ -1,4 +1,4 @@
-//! A model's identity, and the record that lets a snapshot be trusted without its store.
+//! The record that lets a snapshot be trusted without its store.
 //!
 //! A record is named by a digest of its snapshot's file names, sizes and times. So it can be written before the snapshot
 //! appears, and no longer applies once anything in that has changed.
@@ -10,13 +10,14 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::layout::{Layout, mode_of, write_if_changed};
+use super::layout::{Layout, write_if_changed};
 use super::mode::Selection;
+use super::revision::digest_of;
 use crate::disk::{self, at};
-use crate::fs::tree::Files;
+use crate::fs::tree::Transfer;
 use crate::runtime::Result;
 
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
 const MAX_BYTES: u64 = 256 << 20;
 const SUFFIX: &str = ".json";
 
@@ -25,10 +26,25 @@ pub struct Pulled {
     pub identity: String,
 }
 
+/// One URL means another place on each server.
+#[derive(Deserialize, PartialEq, Serialize)]
+pub struct Origin {
+    url: String,
+    /// Version 1 did not record it.
+    endpoint: Option<String>,
+}
+
+impl Origin {
+    pub fn of(transfer: &Transfer) -> Self {
+        Self { url: transfer.url(), endpoint: Some(transfer.fs.engine.capabilities().endpoint.clone()) }
+    }
+}
+
 #[derive(Deserialize, Serialize)]
 struct Record {
     version: u32,
-    url: String,
+    #[serde(flatten)]
+    origin: Origin,
     identity: String,
     /// The model's files that the snapshot does not have.
     lacks: Vec<String>,
@@ -38,47 +54,39 @@ impl Record {
     fn read(path: &Path) -> Option<Self> {
         serde_json::from_slice(&disk::read_regular(path, MAX_BYTES).ok()?)
             .ok()
-            .filter(|it: &Self| it.version == VERSION)
+            .filter(|it: &Self| it.version <= VERSION)
     }
 }
 
-/// It covers every file in the store, so it is the same in each mode and on each machine.
-pub fn identity(files: &Files) -> String {
-    digest(files.iter().map(|(name, meta)| match meta.version.trim_matches('"') {
-        "" => format!("{name}\0{}\0@{}\0", meta.size, meta.modified_ms),
-        version => format!("{name}\0{}\0{version}\0", meta.size),
-    }))
-}
-
-fn digest(rows: impl IntoIterator<Item = String>) -> String {
-    let mut hasher = blake3::Hasher::new();
-    rows.into_iter().for_each(|row| _ = hasher.update(row.as_bytes()));
-    hasher.finalize().to_hex()[..32].to_owned()
-}
-
-fn digest_of_folder(folder: &Path) -> Result<(String, Vec<PathBuf>)> {
+fn digest_of_folder(folder: &Path) -> Result<String> {
     let mut names = disk::tree::walk(folder)?;
     names.sort_unstable();
     let row = |name: &PathBuf| {
         let file = at(folder, folder.join(name).metadata())?;
         Ok(format!("{}\0{}\0{}.{}\0", name.display(), file.len(), file.mtime(), file.mtime_nsec()))
     };
-    Ok((digest(names.iter().map(row).collect::<Result<Vec<_>>>()?), names))
+    Ok(digest_of(names.iter().map(row).collect::<Result<Vec<_>>>()?))
 }
 
 impl Layout {
-    /// `folder` is, or is about to be, the snapshot `hash`. Returns the record's path.
+    /// `folder` is, or is about to be, the snapshot. Returns the record's path.
     pub fn write_record(
         &self,
-        hash: &str,
+        pulled: &Pulled,
         folder: &Path,
-        url: String,
-        identity: &str,
+        origin: Origin,
         lacks: Vec<String>,
+        durable: bool,
     ) -> Result<PathBuf> {
-        let path = self.notes_of(hash).join(digest_of_folder(folder)?.0 + SUFFIX);
-        let record = Record { version: VERSION, url, identity: identity.to_owned(), lacks };
-        write_if_changed(&path, serde_json::json!(record).to_string().as_bytes(), false).map(|()| path)
+        let path = self.notes_of(&pulled.hash).join(digest_of_folder(folder)? + SUFFIX);
+        let record = Record { version: VERSION, origin, identity: pulled.identity.clone(), lacks };
+        write_if_changed(&path, serde_json::json!(record).to_string().as_bytes(), durable).map(|()| path)
+    }
+
+    /// Whether the snapshot `hash` was pulled as the model `identity`, if it has a record.
+    pub fn is_pull_of(&self, hash: &str, identity: &str) -> Option<bool> {
+        let records = self.records_of(hash).into_iter().filter_map(|path| Record::read(&path));
+        records.map(|record| record.identity == identity).min()
     }
 
     pub fn records_of(&self, hash: &str) -> Vec<PathBuf> {
@@ -91,17 +99,10 @@ impl Layout {
         self.records_of(hash).iter().filter_map(|path| Record::read(path)).flat_map(|record| record.lacks).collect()
     }
 
-    /// `None` unless the snapshot came from `url`, is as its pull left it, and has all that is asked for.
-    pub fn whole_copy(&self, hash: String, url: &str, asked: &Selection) -> Option<Pulled> {
-        let (digest, names) = digest_of_folder(&self.snapshot(&hash)).ok().filter(|(_, names)| !names.is_empty())?;
-        // Ferry 1.0 kept no records, but its snapshots too appeared only when they were whole. huggingface_hub's, which
-        // are made of links, may be any part of a model.
-        if self.records_of(&hash).is_empty() {
-            let is_ours = !names.iter().any(|name| self.snapshot(&hash).join(name).is_symlink());
-            return (is_ours && mode_of(&names) >= asked.mode).then_some(Pulled { hash, identity: digest });
-        }
-        let record = Record::read(&self.notes_of(&hash).join(digest + SUFFIX))?;
-        let fits = record.url == url && !record.lacks.iter().any(|name| asked.takes(name));
+    /// `None` unless the snapshot came from `origin`, is as its pull left it, and has all that is asked for.
+    pub fn whole_copy(&self, hash: String, origin: &Origin, asked: &Selection) -> Option<Pulled> {
+        let record = Record::read(&self.notes_of(&hash).join(digest_of_folder(&self.snapshot(&hash)).ok()? + SUFFIX))?;
+        let fits = record.origin == *origin && !record.lacks.iter().any(|name| asked.takes(name));
         fits.then_some(Pulled { hash, identity: record.identity })
     }
 }

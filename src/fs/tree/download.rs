@@ -19,7 +19,7 @@ use crate::disk::{LocalFile, TempFile, check_relative};
 use crate::memory::VecSink;
 use crate::memory::{Sink, Writer};
 use crate::runtime::{Error, Result, Status, in_parallel};
-use crate::store::{List, Meta, Page};
+use crate::store::{Checksums, List, Meta, Page, Put, Role};
 use crate::transfer::Read;
 
 /// Large files run this many bytes at a time for each connection, and so finish one after another: a run that is
@@ -36,32 +36,55 @@ pub struct Listing {
     /// The folders that have a marker object.
     marked: Vec<String>,
     /// The path named a file, so this is not all that its folder holds.
-    is_one_file: bool,
+    pub is_one_file: bool,
     /// The folder could not be locked, and needs no change.
     pub is_read_only: bool,
 }
 
+/// What a download removed and, in a dry run, what it left to copy.
+#[derive(Default)]
+pub struct Changes {
+    pub pending: Files,
+    pub removed: Vec<PathBuf>,
+}
+
+/// Drops files from the listing of a URL, or refuses it.
+type Sieve = fn(&mut Files, &str) -> Result<()>;
+
 impl Listing {
+    /// What a download into `root` would do. It blocks.
+    fn changes(&self, root: &Path, rules: &Rules) -> Result<Changes> {
+        let pending =
+            self.files.iter().filter(|(name, meta)| rules.selects(name) && !is_current(&root.join(name), meta));
+        let keep = |name: &str| self.files.contains_key(name) || !rules.selects(name);
+        let removed = if rules.prune && !self.is_one_file { disk::tree::surplus(root, keep)? } else { Vec::new() };
+        Ok(Changes { pending: pending.map(|(name, meta)| (name.clone(), meta.clone())).collect(), removed })
+    }
+
     fn if_current(self, root: &Path, rules: &Rules) -> Option<Self> {
-        let is_known =
-            |name: &PathBuf| name.to_str().is_some_and(|name| name == DOWNLOAD_LOCK || self.files.contains_key(name));
-        let is_right = self.files.iter().all(|(name, meta)| !rules.selects(name) || is_current(&root.join(name), meta))
-            && self.marked.iter().all(|name| root.join(name).is_dir())
-            && (!rules.prune || disk::tree::walk(root).ok()?.iter().all(is_known));
+        let Changes { pending, removed } = self.changes(root, rules).ok()?;
+        let is_right =
+            pending.is_empty() && removed.is_empty() && self.marked.iter().all(|name| root.join(name).is_dir());
         is_right.then_some(Self { is_read_only: true, ..self })
     }
 }
 
 impl Transfer {
-    pub async fn download_tree(mut self, root: PathBuf, rules: Rules) -> Result<()> {
-        let listing = self.lock_and_list(&root, &rules).await?;
-        self.download_listed(root, listing, rules).await
+    pub async fn download_tree(mut self, root: PathBuf, rules: Rules) -> Result<Changes> {
+        let everything: Sieve = |_, _| Ok(());
+        if rules.dry_run {
+            self.refuse_overlap(&root).await?;
+            let listing = self.checked_listing(&rules, everything).await?;
+            return self.on_disk(move || listing.changes(&root, &rules)).await;
+        }
+        let listing = self.lock_and_list(&root, &rules, everything).await?;
+        Ok(Changes { removed: self.download_listed(root, listing, rules).await?, ..Changes::default() })
     }
 
-    pub async fn lock_and_list(&mut self, root: &Path, rules: &Rules) -> Result<Listing> {
+    pub async fn lock_and_list(&mut self, root: &Path, rules: &Rules, sieve: Sieve) -> Result<Listing> {
         self.refuse_overlap(root).await?;
         // Before the directory is made, so that a mistake leaves nothing behind.
-        let (prefix, listing) = (self.prefix.clone(), self.checked_listing(rules).await?);
+        let (prefix, listing) = (self.prefix.clone(), self.checked_listing(rules, sieve).await?);
         match self.lock(root.join(DOWNLOAD_LOCK)).await {
             Ok(true) => {}
             Ok(false) => return Ok(listing),
@@ -74,42 +97,55 @@ impl Transfer {
         }
         // The download that went first may have seen newer files, which must not be pruned or replaced.
         self.prefix = prefix;
-        self.checked_listing(rules).await
+        self.checked_listing(rules, sieve).await
     }
 
-    pub async fn download_listed(self, root: PathBuf, listing: Listing, rules: Rules) -> Result<()> {
-        let Listing { mut files, marked, is_one_file, is_read_only: false } = listing else { return Ok(()) };
+    /// Gives the files that it removed.
+    pub async fn download_listed(self, root: PathBuf, listing: Listing, rules: Rules) -> Result<Vec<PathBuf>> {
+        let Listing { mut files, marked, is_one_file, is_read_only: false } = listing else { return Ok(Vec::new()) };
         let prunes = rules.prune && !is_one_file;
         let kept: Option<BTreeSet<_>> = prunes.then(|| files.keys().cloned().collect());
-        let (folder, markers) = (root.clone(), marked.clone());
-        let missing = self.on_disk(move || {
-            files.retain(|name, _| rules.selects(name));
+        let (folder, markers, filter) = (root.clone(), marked.clone(), rules.clone());
+        let prepare = self.on_disk(move || {
+            files.retain(|name, _| filter.selects(name));
+            let mut removed = Vec::new();
             if prunes {
                 // For now only what is in the way, so that a failure leaves the old files.
                 let parents = files.keys().filter_map(|name| Path::new(name).parent());
                 let folders: BTreeSet<_> =
                     parents.chain(markers.iter().map(Path::new)).flat_map(Path::ancestors).collect();
-                let is_below_file =
-                    |name: &str| name.match_indices('/').any(|(end, _)| files.contains_key(&name[..end]));
-                disk::tree::prune(&folder, |name| !folders.contains(Path::new(name)) && !is_below_file(name))?;
+                let is_in_the_way = |name: &str| {
+                    folders.contains(Path::new(name))
+                        || name.match_indices('/').any(|(end, _)| files.contains_key(&name[..end]))
+                };
+                removed = disk::tree::prune(&folder, |name| !is_in_the_way(name) || !filter.selects(name))?;
             }
             let parents: BTreeSet<_> = files.keys().filter_map(|name| Path::new(name).parent()).collect();
             parents.into_iter().for_each(|parent| disk::tree::sweep(&folder.join(parent)));
             files.retain(|name, meta| !is_current(&folder.join(name), meta));
-            Ok(files)
+            Ok((files, removed))
         });
-        self.download_files(missing.await?, |name| root.join(name)).await?;
+        let (missing, mut removed) = prepare.await?;
+        let changed: BTreeSet<_> = missing
+            .keys()
+            .filter(|_| rules.durable)
+            .flat_map(|name| Path::new(name).ancestors().skip(1))
+            .map(|folder| root.join(folder))
+            .collect();
+        self.download_files(missing, |name| root.join(name)).await?;
         let finish = self.on_disk(move || {
             if let Some(kept) = kept {
-                disk::tree::prune(&root, |name| kept.contains(name))?;
+                removed.extend(disk::tree::prune(&root, |name| kept.contains(name) || !rules.selects(name))?);
             }
-            marked.iter().map(|name| root.join(name)).try_for_each(|path| at(&path, fs::create_dir_all(&path)))
+            marked.iter().map(|name| root.join(name)).try_for_each(|path| at(&path, fs::create_dir_all(&path)))?;
+            disk::tree::sync_folders(&root, changed).map(|()| removed)
         });
         finish.await
     }
 
-    async fn checked_listing(&mut self, rules: &Rules) -> Result<Listing> {
+    async fn checked_listing(&mut self, rules: &Rules, sieve: Sieve) -> Result<Listing> {
         let Listing { mut files, mut marked, .. } = self.listing().await?;
+        sieve(&mut files, &self.url())?;
         let is_one_file = files.is_empty();
         if is_one_file {
             if !marked.is_empty() {
@@ -121,7 +157,7 @@ impl Transfer {
             let url = self.url();
             return Err(Status::NotFound.error(format!("no file under {url} matches the options include and exclude")));
         }
-        marked.retain(|name| rules.selects(name));
+        marked.retain(|name| rules.selects(&format!("{name}/")));
         self.check_names(files.keys().filter(|name| rules.selects(name)).chain(&marked), &files)?;
         Ok(Listing { files, marked, is_one_file, is_read_only: false })
     }
@@ -151,7 +187,7 @@ impl Transfer {
     }
 
     /// For a path that has nothing under it, and so may be a file's: moves to its folder, and describes the file.
-    async fn become_parent(&mut self) -> Result<(String, Meta)> {
+    pub async fn become_parent(&mut self) -> Result<(String, Meta)> {
         let (path, nothing) = (self.prefix.trim_end_matches('/').to_owned(), self.nothing_there());
         if path.is_empty() {
             return Err(nothing);
@@ -196,39 +232,52 @@ impl Transfer {
     }
 
     async fn download_file(&self, name: &str, meta: Meta, target: PathBuf) -> Result<()> {
-        let (size, stamp, durable, shown) = (meta.size, stamp(&meta), self.durable, target.clone());
+        let (size, stamp, access, shown) = (meta.size, stamp(&meta), meta.access, target.clone());
         let on_disk = |error: Error| error.context(shown.display());
+        let (durable, keeps_checksums) = (self.durable, self.keeps_checksums);
+        let publish = move |temp: &TempFile, read: Meta| {
+            temp.stamp(stamp)?;
+            if keeps_checksums {
+                Checksums::write(temp, &Put { durable, ..Put::copy_of(&read) }, Role::Plain)?;
+            }
+            temp.publish(durable)
+        };
         if size <= SMALL_FILE {
             let owned = VecSink::zeroed(size)?;
-            if size > 0 {
-                self.read_listed(name, meta, Arc::new(owned.clone())).await?;
-            }
+            let read = if size > 0 { self.read_listed(name, meta, Arc::new(owned.clone())).await? } else { meta };
             let write = self.on_disk(move || {
-                let temp = TempFile::new(target)?;
+                let temp = TempFile::new(target, access)?;
                 temp.file().as_ref().write_all(&owned.take())?;
-                temp.publish(stamp, durable)
+                publish(&temp, read)
             });
             write.await.map_err(on_disk)?;
             self.advance(size, 1);
             return Ok(());
         }
         let _descriptor = self.descriptor().await?;
-        let temp = self.on_disk(move || TempFile::new(target)?.reserving(size)).await.map_err(on_disk)?;
+        let temp = self.on_disk(move || TempFile::new(target, access)?.reserving(size)).await.map_err(on_disk)?;
         let sink = Arc::new(Metered { temp, transfer: self.clone() });
-        self.read_listed(name, meta, sink.clone()).await?;
-        self.on_disk(move || sink.temp.publish(stamp, durable)).await.map_err(on_disk)?;
+        let read = self.read_listed(name, meta, sink.clone()).await?;
+        self.on_disk(move || publish(&sink.temp, read)).await.map_err(on_disk)?;
         self.advance(0, 1);
         Ok(())
     }
 
-    /// Reads the very version that was listed.
-    async fn read_listed(&self, name: &str, meta: Meta, sink: Arc<dyn Sink>) -> Result<()> {
-        let read = Read { range: 0..meta.size, pinned: Some(meta), verify: self.fs.verify };
-        match self.object(name)?.read(read, |_| Ok(sink)).await {
+    /// Reads the very version that was listed, and describes it with its checksums, which only a reply has.
+    async fn read_listed(&self, name: &str, listed: Meta, sink: Arc<dyn Sink>) -> Result<Meta> {
+        let accept = |found: &Meta| match found.size == listed.size && found.is_version(&listed.version) {
+            true => Ok(sink),
+            false => Err(Status::Conflict.error("it changed after it was listed")),
+        };
+        match self
+            .object(name)?
+            .read(Read { range: 0..listed.size, pinned: None, verify: self.fs.verify }, accept)
+            .await
+        {
             Err(error) if error.status == Status::NotFound => {
                 Err(Status::Conflict.error(format!("it was removed after it was listed: {error}")))
             }
-            result => result.map(drop),
+            result => result.map(|fetched| fetched.meta),
         }
     }
 }

@@ -1,6 +1,7 @@
 //! Whole folders, between a store and the local disk.
 
 mod download;
+mod rules;
 pub mod stamp;
 mod upload;
 
@@ -10,11 +11,14 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+pub use self::rules::{Rules, is_inside};
 use super::Fs;
 use super::folders::prefix_of;
 use crate::disk::{self, Disk, Lock};
 use crate::runtime::codes::FERRY_PRIORITY_BULK;
-use crate::runtime::{Backoff, DescriptorUse, Error, Job, Launch, Operation, Options, Permit, Result, Submit};
+use crate::runtime::{
+    Backoff, DescriptorUse, Entry, EntryKind, Error, Job, Launch, Operation, Options, Output, Permit, Result, Submit,
+};
 use crate::store::Meta;
 use crate::transfer::Object;
 
@@ -24,53 +28,6 @@ const UPLOAD: Operation = Operation { name: "upload", ..DOWNLOAD };
 /// The files of a folder, by their names inside it.
 pub type Files = BTreeMap<String, Meta>;
 
-/// What to copy, and how.
-#[derive(Clone, Default)]
-pub struct Rules {
-    include: Vec<String>,
-    exclude: Vec<String>,
-    /// Remove from the destination what the source does not have.
-    pub prune: bool,
-    pub durable: bool,
-}
-
-impl Rules {
-    pub fn new(mut options: Options) -> Result<Self> {
-        let (include, prune) = (options.list("include"), options.flag("prune", false)?);
-        let rules = Self { include, prune, ..Self::excluding(&mut options)? };
-        options.finish().map(|()| rules)
-    }
-
-    /// Takes only the options `exclude` and `durable`.
-    pub fn excluding(options: &mut Options) -> Result<Self> {
-        let exclude: Vec<_> =
-            options.list("exclude").iter().map(|suffix| suffix.trim_start_matches('*').to_owned()).collect();
-        if exclude.iter().any(String::is_empty) {
-            return Err(Error::invalid("option exclude is empty, which would exclude every file"));
-        }
-        Ok(Self { exclude, ..Self::everything(options.flag("durable", false)?) })
-    }
-
-    pub fn everything(durable: bool) -> Self {
-        Self { durable, ..Self::default() }
-    }
-
-    /// Leaves the destination with the source's files and no others.
-    pub fn mirror(durable: bool) -> Self {
-        Self { prune: true, ..Self::everything(durable) }
-    }
-
-    pub fn selects(&self, name: &str) -> bool {
-        (self.include.is_empty() || self.include.iter().any(|part| name.contains(part)))
-            && !self.exclude.iter().any(|text| name.ends_with(text) || (text.ends_with('/') && is_inside(name, text)))
-    }
-}
-
-/// True if `folder`, which ends in a slash, is on the path, at any depth.
-pub fn is_inside(path: &str, folder: &str) -> bool {
-    path.match_indices(folder).any(|(at, _)| at == 0 || path[..at].ends_with('/'))
-}
-
 /// One request's work on one remote folder. Whatever changes the disk holds a clone, so that neither the lock nor the
 /// request ends before it does.
 #[derive(Clone)]
@@ -79,6 +36,8 @@ pub struct Transfer {
     disk: Disk,
     prefix: Arc<str>,
     durable: bool,
+    /// Downloaded files keep their checksums, since they may be KV chunks.
+    keeps_checksums: bool,
     /// Before the job, so that it is free by the time the request completes.
     lock: Option<Arc<Lock>>,
     pub job: Job,
@@ -88,11 +47,20 @@ impl Transfer {
     pub fn new(fs: Arc<Fs>, folder: &str, local: &Path, durable: bool, job: Job) -> Result<Self> {
         // Models and adapters that lie side by side share their threads.
         let disk = Disk::of(fs.scope.runtime(), local.parent().unwrap_or(local))?;
-        Ok(Self { fs, disk, prefix: prefix_of(folder).into(), durable, lock: None, job })
+        Ok(Self { fs, disk, prefix: prefix_of(folder).into(), durable, keeps_checksums: false, lock: None, job })
     }
 
     pub fn url(&self) -> String {
         format!("{}/{}", self.fs.location, self.prefix)
+    }
+
+    /// The remote folder: nothing, or text that ends in `/`.
+    pub fn prefix(&self) -> &str {
+        &self.prefix
+    }
+
+    pub fn enter(&mut self, folder: &str) {
+        self.prefix = format!("{}{folder}/", self.prefix).into();
     }
 
     pub fn object(&self, name: &str) -> Result<Object> {
@@ -145,13 +113,30 @@ impl Transfer {
         check.await
     }
 
-    fn expect(&self, sizes: impl ExactSizeIterator<Item = u64>) {
+    /// Makes the request's entries name what is removed and, in a dry run, what would be copied.
+    pub fn report<'a>(
+        &self,
+        rules: &Rules,
+        copied: impl Iterator<Item = (&'a str, u64)>,
+        removed: impl Iterator<Item = impl AsRef<Path>>,
+    ) {
+        let copied =
+            copied.filter(|_| rules.dry_run).map(|(name, size)| Entry { name: name.into(), size, ..Entry::default() });
+        let removed = removed.map(|name| Entry {
+            name: name.as_ref().as_os_str().as_encoded_bytes().into(),
+            kind: EntryKind::Deleted,
+            ..Entry::default()
+        });
+        self.job.set_output(Output::default().with_entries(copied.chain(removed).collect()));
+    }
+
+    pub fn expect(&self, sizes: impl ExactSizeIterator<Item = u64>) {
         let progress = self.job.progress();
         progress.files_total.fetch_add(sizes.len() as u64, Relaxed);
         progress.bytes_total.fetch_add(sizes.fold(0, u64::saturating_add), Relaxed);
     }
 
-    fn advance(&self, bytes: u64, files: u64) {
+    pub fn advance(&self, bytes: u64, files: u64) {
         self.job.progress().bytes_done.fetch_add(bytes, Relaxed);
         self.job.progress().files_done.fetch_add(files, Relaxed);
     }
@@ -165,8 +150,14 @@ impl Fs {
     pub fn download(self: Arc<Self>, folder: &str, local: &str, options: Options, submit: Submit) -> Result<Launch> {
         let (folder, local, rules) = (folder.to_owned(), absolute(local)?, Rules::new(options)?);
         self.scope.clone().submit_one(DOWNLOAD, submit, move |job| async move {
-            let transfer = Transfer::new(self, &folder, &local, rules.durable, job)?;
-            transfer.clone().download_tree(local, rules).await?;
+            let transfer =
+                Transfer { keeps_checksums: true, ..Transfer::new(self, &folder, &local, rules.durable, job)? };
+            let changes = transfer.clone().download_tree(local, rules.clone()).await?;
+            transfer.report(
+                &rules,
+                changes.pending.iter().map(|(name, meta)| (&**name, meta.size)),
+                changes.removed.iter(),
+            );
             Ok(transfer.bytes_moved())
         })
     }

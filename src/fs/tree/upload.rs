@@ -10,15 +10,12 @@ use std::sync::atomic::Ordering::Relaxed;
 use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt};
 
-use super::{Rules, Transfer};
-use crate::disk::LocalFile;
-use crate::disk::{self, at};
+use super::{Files, Rules, Transfer};
+use crate::disk::{self, Access, LocalFile, at, tree};
 use crate::memory::{ByteStream, Source};
 use crate::runtime::{Result, Status, in_parallel};
+use crate::store::{Checksums, Meta, Role};
 use crate::transfer::{Object, Write};
-
-/// Names and sizes, sorted.
-type Sources = Vec<(String, u64)>;
 
 impl Transfer {
     /// A folder goes under the prefix. A file becomes the object that the prefix names.
@@ -28,73 +25,74 @@ impl Transfer {
         let found = self.on_disk(move || disk::unless_missing(&asked, asked.metadata())).await?;
         let found = found.ok_or_else(|| Status::NotFound.error(format!("{} does not exist", path.display())))?;
         if found.is_file() {
-            let object = self.fs.engine.object(self.prefix.trim_end_matches('/'), self.job.priority())?;
-            self.expect([found.len()].into_iter());
-            return self.upload_file(path, found.len(), object).await;
+            let (name, size) = (self.prefix.trim_end_matches('/'), found.len());
+            let object = self.fs.engine.object(name, self.job.priority())?;
+            self.report(&rules, [(name, size)].into_iter(), std::iter::empty::<String>());
+            self.expect([size].into_iter());
+            return if rules.dry_run { Ok(()) } else { self.upload_file(path, size, Access::of(&found), object).await };
         }
-        let sources = self.sources(&path).await?;
-        self.upload_files(&path, self.choose(&path, &sources, |name| rules.selects(name))?).await?;
-        if rules.prune { self.prune_remote(&sources, None).await } else { Ok(()) }
+        let filter = rules.clone();
+        let sources = self.sources(&path, move |name| filter.leads_to(name)).await?;
+        let mut stale = if rules.prune { self.listing().await?.files } else { Files::new() };
+        stale.retain(|name, _| rules.selects(name) && !tree::Source::is_among(&sources, name));
+        self.report(&rules, sources.iter().map(|source| (&*source.name, source.size)), stale.keys());
+        if rules.dry_run {
+            return Ok(());
+        }
+        self.upload_files(&path, sources).await?;
+        self.remove_objects(stale.into_keys()).await
     }
 
-    pub async fn sources(&self, root: &Path) -> Result<Sources> {
-        let (root, limit) = (root.to_owned(), self.fs.max_files);
-        self.on_disk(move || disk::tree::sources(&root, limit)).await
-    }
-
-    pub fn choose(&self, root: &Path, sources: &Sources, selects: impl Fn(&str) -> bool) -> Result<Sources> {
-        let mut chosen = Vec::new();
-        for (name, size) in sources.iter().filter(|(name, _)| selects(name)) {
-            // A name that the store refuses must stop the upload before it begins.
-            self.object(name)?;
-            chosen.push((name.clone(), *size));
-        }
-        if chosen.is_empty() {
+    pub async fn sources(
+        &self,
+        root: &Path,
+        takes: impl Fn(&str) -> bool + Send + 'static,
+    ) -> Result<Vec<tree::Source>> {
+        let (folder, limit) = (root.to_owned(), self.fs.max_files);
+        let sources = self.on_disk(move || tree::sources(&folder, limit, &takes)).await?;
+        if sources.is_empty() {
             return Err(Status::NotFound.error(format!("there is no file to upload in {}", root.display())));
         }
-        Ok(chosen)
+        // A name that the store refuses must stop the upload before it begins.
+        sources.iter().try_for_each(|source| self.object(&source.name).map(drop)).map(|()| sources)
     }
 
-    pub async fn upload_files(&self, root: &Path, chosen: Sources) -> Result<()> {
-        self.expect(chosen.iter().map(|(_, size)| *size));
-        let work = chosen.into_iter().map(|(name, size)| {
+    pub async fn upload_files(&self, root: &Path, sources: Vec<tree::Source>) -> Result<()> {
+        self.expect(sources.iter().map(|source| source.size));
+        let work = sources.into_iter().map(|tree::Source { name, size, access }| {
             let (transfer, path, object) = (self.clone(), root.join(&name), self.object(&name));
-            async move { transfer.upload_file(path, size, object?).await }
+            async move { transfer.upload_file(path, size, access, object?).await }
         });
         in_parallel(self.fs.engine.window(), work, |()| {}).await
     }
 
-    /// Removes the objects that are not among `sources`, other than `spared`.
-    pub async fn prune_remote(&self, sources: &Sources, spared: Option<&str>) -> Result<()> {
-        let is_source = |name: &String| sources.binary_search_by(|(source, _)| source.cmp(name)).is_ok();
-        let mut stale = self.listing().await?.files;
-        stale.retain(|name, _| !is_source(name) && Some(&**name) != spared);
-        let work = stale.into_keys().map(|name| {
+    pub async fn remove_objects(&self, names: impl Iterator<Item = String>) -> Result<()> {
+        let work = names.map(|name| {
             let object = self.object(&name);
             async move { object?.delete().await }
         });
         in_parallel(self.fs.engine.window(), work, |()| {}).await
     }
 
-    pub async fn upload_bytes(&self, name: &str, data: Bytes) -> Result<()> {
-        self.expect([data.size()].into_iter());
-        self.object(name)?.write(Arc::new(data.clone()), self.write(), &self.job).await?;
-        self.advance(data.size(), 1);
-        Ok(())
+    pub async fn write_bytes(&self, name: &str, data: Bytes) -> Result<()> {
+        self.object(name)?.write(Arc::new(data), self.write(), &self.job).await.map(drop)
     }
 
     /// A file that changes meanwhile never yields all its bytes, so the old object stays.
-    async fn upload_file(&self, path: PathBuf, size: u64, object: Object) -> Result<()> {
+    async fn upload_file(&self, path: PathBuf, size: u64, access: Access, object: Object) -> Result<()> {
         let (opened, descriptor) = (path.clone(), self.descriptor().await?);
         let open = self.on_disk(move || {
             let file = disk::open_regular(&opened, File::options().read(true))?;
-            Ok((at(&opened, file.metadata())?, file))
+            let found = at(&opened, file.metadata())?;
+            Ok((Checksums::read(&file, &found, &opened, Role::Plain)?, found, file))
         });
-        let (found, file) = open.await?;
+        let (Checksums { crc, layers, .. }, found, file) = open.await?;
         if found.len() != size {
             return Err(Status::Conflict.error(format!("{} changed while it was being uploaded", path.display())));
         }
-        let (file, write) = (LocalFile::unchanging(&self.disk, file, &found, descriptor), self.write());
+        let original = Some(Meta { checksum: crc, layers, access, ..Meta::default() }.into());
+        let (file, write) =
+            (LocalFile::unchanging(&self.disk, file, &found, descriptor), Write { original, ..self.write() });
         let unsent = if write.checksum { size } else { 0 };
         let meter = Arc::new(Meter { transfer: self.clone(), counted: unsent..unsent + size, read: AtomicU64::new(0) });
         let written = object.write(Arc::new(Metered { file, meter }), write, &self.job).await;

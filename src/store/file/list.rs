@@ -10,10 +10,10 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::{describe, is_missing};
-use crate::disk::{TEMP_PREFIX, check_relative};
+use super::{describe_file, is_missing};
+use crate::disk::{Access, check_relative, is_reserved};
 use crate::runtime::{Error, Result, Status, TtlCache};
-use crate::store::{List, Page};
+use crate::store::{List, Meta, Page};
 
 const MAX_LISTINGS: usize = 16;
 /// The most names of one folder that a listing keeps. A larger folder is read again for the next ones.
@@ -43,7 +43,7 @@ impl Listings {
             walk.open = listings.get(&key).cloned().unwrap_or_default();
             listings.remove(&key);
         }
-        walk.folder(folder)?;
+        walk.folder(folder, Access::ByUmask)?;
         if let Some(key) = walk.page.next.as_ref().map(key) {
             self.0.lock().insert(key, walk.open, 0, Some(Instant::now() + KEPT_FOR));
         }
@@ -62,17 +62,18 @@ struct Walk<'a> {
 
 impl Walk<'_> {
     /// `folder` is empty or ends in `/`. Returns false once the page is full.
-    fn folder(&mut self, folder: &str) -> Result<bool> {
+    fn folder(&mut self, folder: &str, above: Access) -> Result<bool> {
         let path = self.root.join(folder);
-        let Some(identity) = unless_missing(path.metadata(), &path)?.map(|found| (found.dev(), found.ino())) else {
-            return Ok(true);
-        };
-        if self.inside.contains(&identity) {
+        let Some(found) = unless_missing(path.metadata(), &path)? else { return Ok(true) };
+        let (identity, access) = ((found.dev(), found.ino()), Access::of(&found).and(above));
+        // The top of a volume has one, which only root can read.
+        let is_lost_and_found = path.ends_with("lost+found") && fs::read_dir(&path).is_err();
+        if is_lost_and_found || self.inside.contains(&identity) {
             return Ok(true);
         }
         self.inside.push(identity);
         let mut names = self.open.remove(folder).map_or_else(|| self.names(&path, folder, ""), Ok)?;
-        while self.add(&names)? {
+        while self.add(&names, access)? {
             if names.len() < WINDOW {
                 self.inside.pop();
                 return Ok(true);
@@ -84,7 +85,7 @@ impl Walk<'_> {
     }
 
     /// Returns false once the page is full.
-    fn add(&mut self, names: &[String]) -> Result<bool> {
+    fn add(&mut self, names: &[String], access: Access) -> Result<bool> {
         for name in names[names.partition_point(|name| !self.is_still_needed(name))..].iter().cloned() {
             let has_room = if !name.ends_with('/') {
                 let path = self.root.join(&name);
@@ -94,9 +95,10 @@ impl Walk<'_> {
                     return Err(Status::Io.error(format!("{} is a broken link", path.display())));
                 }
                 let file = found.filter(fs::Metadata::is_file);
-                file.is_none_or(|file| self.page.add(self.list, name, Some(describe(&file))))
+                let describe = |file| Meta { access: Access::of(&file).and(access), ..describe_file(&file) };
+                file.is_none_or(|file| self.page.add(self.list, name, Some(describe(file))))
             } else if self.list.recursive {
-                self.folder(&name)?
+                self.folder(&name, access)?
             } else {
                 self.page.add(self.list, name, None)
             };
@@ -118,8 +120,8 @@ impl Walk<'_> {
         let (mut names, start) = (Vec::new(), self.list.prefix.get(folder.len()..).unwrap_or_default());
         for entry in unless_missing(fs::read_dir(path), path)?.into_iter().flatten() {
             let (file_name, entry) = entry.map(|entry| (entry.file_name(), entry))?;
-            let starts_with = |text: &str| file_name.as_encoded_bytes().starts_with(text.as_bytes());
-            if !starts_with(start) || starts_with(TEMP_PREFIX) {
+            if !file_name.as_encoded_bytes().starts_with(start.as_bytes()) || is_reserved(file_name.as_encoded_bytes())
+            {
                 continue;
             }
             let not_text = || Error::invalid(format!("the name of {:?} is not UTF-8", entry.path()));

@@ -1,5 +1,6 @@
 //! `file:///dir`: each object is a plain file under the root, published by an atomic rename.
 
+mod checksums;
 mod list;
 mod remove;
 
@@ -13,14 +14,10 @@ use std::time::{Duration, SystemTime};
 
 use async_trait::async_trait;
 use futures_util::TryStreamExt;
-use rustix::fs::XattrFlags;
-use rustix::io::Errno;
 
-use super::{
-    Body, CHECKSUM_NAME, Capabilities, Condition, LAYERS_NAME, List, Meta, Page, Payload, Put, Reply, Store, Upload,
-    clip, unix_ms,
-};
-use crate::disk::{self, Disk, LocalFile, Replace, TempFile, check_relative};
+pub use self::checksums::{Checksums, Role};
+use super::{Body, Capabilities, Condition, List, Meta, Page, Payload, Put, Reply, Store, Upload, clip, unix_ms};
+use crate::disk::{self, Access, Disk, LocalFile, Replace, TempFile, check_relative, failed_call};
 use crate::memory::{Sink, Source};
 use crate::runtime::{Backoff, DescriptorUse, Descriptors, Error, Permit, Result, Shared, Status};
 
@@ -28,22 +25,25 @@ pub struct FileStore {
     disk: Disk,
     descriptors: Arc<Descriptors>,
     root: PathBuf,
+    role: Role,
+    access: Access,
     listings: Arc<list::Listings>,
 }
 
 impl FileStore {
     /// The first write makes the root, if it is missing.
-    pub fn new(runtime: &Shared, root: PathBuf) -> Result<Self> {
+    pub fn new(runtime: &Shared, root: PathBuf, role: Role, access: Access) -> Result<Self> {
         if root.metadata().is_ok_and(|metadata| !metadata.is_dir()) {
             return Err(Error::invalid(format!("{} is not a folder", root.display())));
         }
         let (disk, descriptors) = (Disk::of(runtime, &root)?, runtime.descriptors.clone());
-        Ok(Self { disk, descriptors, root, listings: Arc::default() })
+        Ok(Self { disk, descriptors, root, role, access, listings: Arc::default() })
     }
 
     async fn read(&self, path: &str, range: Range<u64>, purpose: DescriptorUse) -> Result<Reply> {
         let (path, descriptor) = (self.root.join(path), self.descriptors.take(purpose).await?);
-        let (file, found, meta) = self.disk.run(move || open(&path)).await?;
+        let role = self.role;
+        let (file, found, meta) = self.disk.run(move || open(&path, role)).await?;
         let range = clip(&range, meta.size);
         Ok(Reply {
             body: Body::Frames(LocalFile::unchanging(&self.disk, file, &found, descriptor).read(range.clone())),
@@ -54,8 +54,15 @@ impl FileStore {
 
     async fn stage(&self, path: &str, put: &Put) -> Result<FileUpload> {
         let (target, _descriptor) = (self.root.join(path), self.descriptors.take(DescriptorUse::Transfer).await?);
-        let temp = self.disk.run(move || TempFile::new(target)).await?.into();
-        Ok(FileUpload { disk: self.disk.clone(), temp, put: put.clone(), _descriptor })
+        let access = self.access.and(put.access);
+        let temp = self.disk.run(move || TempFile::new(target, access)).await?.into();
+        Ok(FileUpload {
+            disk: self.disk.clone(),
+            temp,
+            put: Put { access, ..put.clone() },
+            role: self.role,
+            _descriptor,
+        })
     }
 }
 
@@ -74,8 +81,8 @@ impl Store for FileStore {
     }
 
     async fn head(&self, path: &str) -> Result<Meta> {
-        let path = self.root.join(path);
-        self.disk.run(move || Ok(open(&path)?.2)).await
+        let (path, role) = (self.root.join(path), self.role);
+        self.disk.run(move || Ok(open(&path, role)?.2)).await
     }
 
     async fn put(&self, path: &str, payload: Payload, put: &Put) -> Result<String> {
@@ -121,30 +128,41 @@ struct FileUpload {
     disk: Disk,
     temp: Arc<TempFile>,
     put: Put,
+    role: Role,
     _descriptor: Permit,
 }
 
 impl FileUpload {
     /// `None` if the folder's lock is another's.
     async fn try_complete(&self, is_sealed: bool) -> Result<Option<String>> {
-        let (temp, put) = (self.temp.clone(), self.put.clone());
+        let (temp, put, role) = (self.temp.clone(), self.put.clone(), self.role);
         let complete = move |commit: &_| {
-            if !is_sealed {
-                set_attributes(temp.file(), &put)?;
-                // The kernel's own stamp moves only each tick, and inodes are reused: two versions could look alike.
-                temp.seal(SystemTime::now(), put.durable)?;
-            }
             let check = |target: &Path| match target.metadata() {
                 Err(error) if !is_missing(&error) => Err(error.into()),
-                current => put.condition.check(current.ok().map(|found| describe(&found).version).as_deref()),
+                current => put.condition.check(current.ok().map(|found| describe_file(&found).version).as_deref()),
             };
+            if !is_sealed {
+                // Before the sidecar changes.
+                if put.condition != Condition::Always {
+                    check(temp.target())?;
+                }
+                // The kernel's own stamp moves only each tick, and inodes are reused: two versions could look alike.
+                let way_round = "a file's version is its time, so write to a store or to another mount";
+                temp.file()
+                    .set_modified(SystemTime::now())
+                    .map_err(|error| failed_call("futimens", error, way_round))?;
+                Checksums::write(&temp, &put, role)?;
+                temp.sync_if(put.durable)?;
+            }
             let replace = match put.condition {
                 Condition::Always => Replace::Anything,
                 Condition::Absent => Replace::Nothing,
                 Condition::Version(_) => Replace::Only(&check),
             };
-            let version = describe(&temp.file().metadata()?).version;
-            Ok(temp.try_publish(replace, put.durable, commit)?.then_some(version))
+            let is_published = temp.try_publish(replace, put.durable, commit)?;
+            // The rename is part of the version. On NFS a file that another has replaced since is stale.
+            let version = || temp.file().metadata().map(|found| describe_file(&found).version).unwrap_or_default();
+            Ok(is_published.then(version))
         };
         self.disk.run_revocable(complete).await
     }
@@ -177,54 +195,30 @@ impl Upload for FileUpload {
     }
 }
 
-fn set_attributes(file: &File, put: &Put) -> Result<()> {
-    for (name, value) in [(CHECKSUM_NAME, &put.checksum), (LAYERS_NAME, &put.layers)] {
-        let Some(value) = value else { continue };
-        match rustix::fs::fsetxattr(file, attribute(name), value.as_bytes(), XattrFlags::empty()) {
-            Ok(()) | Err(Errno::NOTSUP | Errno::NOSYS) => {}
-            Err(error) => return Err(std::io::Error::from(error).into()),
-        }
-    }
-    Ok(())
-}
-
-fn attribute(name: &str) -> String {
-    format!("user.{name}")
-}
-
 /// A folder is no object, and nor is anything below a file.
 fn is_missing(error: &std::io::Error) -> bool {
     matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory | ErrorKind::IsADirectory)
 }
 
-fn open(path: &Path) -> Result<(File, Metadata, Meta)> {
+fn open(path: &Path, role: Role) -> Result<(File, Metadata, Meta)> {
     let missing = || Status::NotFound.error("no such file");
     // Without O_NONBLOCK, opening a named pipe would wait for a writer.
     let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path);
     let file = file.map_err(|error| if is_missing(&error) { missing() } else { error.into() })?;
     let metadata = Some(file.metadata()?).filter(Metadata::is_file).ok_or_else(missing)?;
-    let mut text = [0; 2048];
-    let mut read = |name| match rustix::fs::fgetxattr(&file, attribute(name), &mut text) {
-        Ok(len) => Ok(Some(String::from_utf8_lossy(&text[..len]).into_owned())),
-        Err(Errno::NODATA | Errno::NOTSUP | Errno::NOSYS) => Ok(None),
-        Err(error) => Err(std::io::Error::from(error)),
-    };
-    let (checksum, layers) = (read(CHECKSUM_NAME)?, read(LAYERS_NAME)?);
-    let meta = Meta { checksum, layers, ..describe(&metadata) };
+    let Checksums { crc, layers, .. } = Checksums::read(&file, &metadata, path, role)?;
+    let meta = Meta { checksum: crc, layers, ..describe_file(&metadata) };
     Ok((file, metadata, meta))
 }
 
-fn describe(metadata: &Metadata) -> Meta {
+/// The version has the ctime, which alone shows that a file was overwritten by `cp -p`.
+pub fn describe_file(found: &Metadata) -> Meta {
+    let [mtime, ctime] = [(found.mtime(), found.mtime_nsec()), (found.ctime(), found.ctime_nsec())];
     Meta {
-        size: metadata.len(),
-        version: format!(
-            "{:x}-{:x}.{:x}-{:x}",
-            metadata.ino(),
-            metadata.mtime(),
-            metadata.mtime_nsec(),
-            metadata.len()
-        ),
-        modified_ms: metadata.modified().map_or(0, unix_ms),
+        size: found.len(),
+        version: format!("{:x}-{:x}.{:x}-{:x}-{:x}.{:x}", found.ino(), mtime.0, mtime.1, found.len(), ctime.0, ctime.1),
+        modified_ms: found.modified().map_or(0, unix_ms),
+        access: Access::of(found),
         ..Meta::default()
     }
 }

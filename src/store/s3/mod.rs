@@ -210,7 +210,7 @@ fn describe(size: u64, e_tag: Option<String>, last_modified: Option<&str>, check
         version: e_tag.unwrap_or_default(),
         modified_ms: last_modified.and_then(|time| httpdate::parse_http_date(time).ok()).map_or(0, unix_ms),
         checksum,
-        layers: None,
+        ..Meta::default()
     }
 }
 

@@ -1,4 +1,4 @@
-//! What the names of a folder's safetensors files say when there is no index: whether they are one model, and all of it.
+//! What the names of a folder's weights say: whether they are one model, and all of it.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -46,6 +46,17 @@ pub fn check<'a>(stems: impl Iterator<Item = &'a str>) -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// The paths of the set that a file numbered as N of M is in. `has` says whether it has a part 0, since some count from that.
+pub fn parts_of(path: &str, has: impl Fn(&str) -> bool) -> Option<impl Iterator<Item = String> + Clone> {
+    let (folder, name) = path.split_at(path.rfind('/').map_or(0, |slash| slash + 1));
+    let (Set { before, after, total }, number, width) = numbered(name).filter(|_| !name.starts_with('.'))?;
+    let total = total.filter(|total| number <= *total)?;
+    let is_padded = name[before.len()..].starts_with('0') || has(&format!("{folder}{before}{:0width$}{after}", 1));
+    let width = if is_padded { width } else { 1 };
+    let part = move |number: u32| format!("{folder}{before}{number:0width$}{after}");
+    Some(if has(&part(0)) { 0..=total.saturating_sub(1) } else { 1..=total }.map(part))
 }
 
 /// Its set, its number, and how many digits that has. Without a total, only a padded number of four digits or more
