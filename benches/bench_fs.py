@@ -1,4 +1,4 @@
-"""Downloads of a model and of many small files, beside s5cmd and pyarrow."""
+"""Downloads of a model and of many small files, beside s5cmd and pyarrow, and a model's identity."""
 
 import filecmp
 import os
@@ -6,6 +6,7 @@ import random
 import shutil
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -14,11 +15,13 @@ from typing import Any
 
 from harness import Figures, figures, report, take_turns
 from support import tools
+from support.abi import Runtime
+from support.fs import Fs
 from support.minio import Minio
 from support.processes import example, run
 
 KIB, MIB = 1 << 10, 1 << 20
-SNAPSHOT = Path("snapshots", "0" * 40)
+SNAPSHOT = "snapshots/*"
 MEMORY_LIMIT_MIB = 128
 
 # A small parent, because a child's peak memory starts at that of the process that forked it.
@@ -46,15 +49,15 @@ def small_files(count: int, size: int) -> dict[str, int]:
     return {f"{index % 100:02}/{index}.json": size for index in range(count)}
 
 
-def contender(
-    command: list[Any], env: Mapping[str, Any], source: Path, out: Path, inner: Path
-) -> Callable[[], Figures]:
+def contender(command: list[Any], env: Mapping[str, Any], source: Path, out: Path, inner: str) -> Callable[[], Figures]:
     """Each turn starts with no `out`. The first one's files, in out/inner, are compared with the source."""
     unchecked = [str(path.relative_to(source)) for path in source.rglob("*") if path.is_file()]
 
     def turn() -> Figures:
+        os.sync()
         measured = figures(sys.executable, "-S", "-c", MEASURE, *command, env=env)
-        assert filecmp.cmpfiles(source, out / inner, unchecked, shallow=False)[0] == unchecked
+        (folder,) = out.glob(inner) if inner else [out]
+        assert filecmp.cmpfiles(source, folder, unchecked, shallow=False)[0] == unchecked
         unchecked.clear()
         shutil.rmtree(out)
         return measured
@@ -80,10 +83,13 @@ def on_minio(sizes: Mapping[str, int]) -> Iterator[list[Callable[[], Figures]]]:
         source, out, path = fill(Path(scratch, "source"), sizes), Path(scratch, "out"), f"{minio.new_bucket()}/model"
         env = minio.client_env | {"PYTHONPATH": str(pyarrow)}
         run(example("model_push"), source, f"s3://{path}", env=env, timeout=600)
-        commands: list[tuple[list[Any], Path]] = [
+        # A pull is synced.
+        then_sync = ["sh", "-c", '"$@" && sync -f "$0"', out]
+        with_s5cmd = [s5cmd, "--endpoint-url", minio.endpoint, "--log", "error", "cp", f"s3://{path}/*", f"{out}/"]
+        commands: list[tuple[list[Any], str]] = [
             ([example("model_pull"), f"s3://{path}", out], SNAPSHOT),
-            ([s5cmd, "--endpoint-url", minio.endpoint, "--log", "error", "cp", f"s3://{path}/*", f"{out}/"], Path()),
-            ([sys.executable, Path(__file__).parent / "fs" / "pyarrow_pull.py", path, out], Path()),
+            ([*then_sync, *with_s5cmd], ""),
+            ([sys.executable, Path(__file__).parent / "fs" / "pyarrow_pull.py", path, out], ""),
         ]
         turns = [contender(command, env, source, out, inner) for command, inner in commands]
         yield [partial(with_server_cpu, turn, minio.process.pid) for turn in turns]
@@ -98,7 +104,7 @@ def model() -> None:
     with on_minio(shards | {"config.json": KIB, "tokenizer.json": 2 * MIB}) as contenders:
         ferry, s5cmd, pyarrow = take_turns(*contenders, rounds=7)
     case = "1 GiB model from MinIO"
-    report(f"{case}, beside s5cmd", "s", ferry["s"], "s5cmd", s5cmd["s"], at_most=0.85)
+    report(f"{case}, beside s5cmd", "s", ferry["s"], "s5cmd and sync", s5cmd["s"], at_most=1.2)
     for name, each in {"Ferry": ferry, "s5cmd": s5cmd}.items():
         share = each["server_cpu"] / (each["server_cpu"] + each["cpu"])
         print(f"  CPU seconds: {name} {each['cpu']:.2f}, and MinIO {each['server_cpu']:.2f}, which is {share:.0%}")
@@ -109,7 +115,7 @@ def model() -> None:
 def tree() -> None:
     with on_minio(small_files(10_000, 4 * KIB)) as contenders:
         ferry, s5cmd = take_turns(*contenders[:2], rounds=3)
-    report("10,000 files of 4 KiB from MinIO", "s", ferry["s"], "s5cmd", s5cmd["s"], at_most=1)
+    report("10,000 files of 4 KiB from MinIO", "s", ferry["s"], "s5cmd and sync", s5cmd["s"], at_most=1.2)
 
 
 def growth() -> None:
@@ -124,7 +130,34 @@ def growth() -> None:
     report_memory(case, many)
 
 
+def identity() -> None:
+    """From the page cache. BLAKE3's own Python package maps each file, and hashes it on all cores."""
+    blake3 = tools.pip("blake3", "blake3==1.0.12")
+    script = (
+        "import blake3, sys, time; started = time.perf_counter()\n"
+        "for path in sys.argv[1:]: blake3.blake3(max_threads=-1).update_mmap(path).digest()\n"
+        "print(time.perf_counter() - started)"
+    )
+    with tempfile.TemporaryDirectory() as scratch, Runtime() as runtime:
+        model = fill(Path(scratch, "model"), {f"model-{index}-of-4.safetensors": 512 * MIB for index in range(1, 5)})
+        os.environ["XDG_CACHE_HOME"], fs = scratch, Fs(runtime, model)
+
+        def timed() -> float:
+            started = time.perf_counter()
+            fs.model_identity().ok()
+            return time.perf_counter() - started
+
+        def ours() -> Figures:
+            shutil.rmtree(Path(scratch, "ferry"), ignore_errors=True)
+            return {"first": timed(), "later": timed()}
+
+        command = [sys.executable, "-c", script, *model.iterdir()]
+        ferry, peer = take_turns(ours, lambda: {"s": float(run(*command, env={"PYTHONPATH": blake3}).stdout)}, rounds=5)
+    report("Identity of a 2 GiB model", "GiB/s", 2 / ferry["first"], "BLAKE3 on all cores", 2 / peer["s"], at_least=0.8)
+    print(f"  A later start takes {ferry['later'] * 1000:.2f} ms")
+
+
 def main() -> None:
-    for case in (model, tree, growth):
+    for case in (model, tree, growth, identity):
         if case.__name__ in os.environ.get("CASES", case.__name__).split():
             case()

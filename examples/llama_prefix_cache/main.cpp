@@ -1,5 +1,6 @@
 // Answers a question about a text with llama.cpp, sharing the text's KV cache with other processes through a store.
 #include <charconv>
+#include <fstream>
 #include <iomanip>
 #include <map>
 #include <sstream>
@@ -114,6 +115,7 @@ int main(int argc, char **argv) try {
   if (attention != "flash" && attention != "plain") throw std::invalid_argument("--attention must be flash or plain");
   std::string text = read_text(args.words[2]);
 
+  ferry::set_log(FERRY_LOG_WARN, [](uint32_t, const char *message) { std::cerr << message << '\n'; });
   ferry::Runtime runtime;
   std::filesystem::path file = pull_model(runtime, args.words[0], args.text("--model-dir"), patience);
   llama_log_set(log_errors, nullptr);
@@ -130,8 +132,8 @@ int main(int argc, char **argv) try {
   Engine engine(model.get(), prompt.size() + to_generate, chunk_size, kv_type, attention == "flash",
                 args.number("--threads"));
   // The 1 is the version of what this program stores. The layout of a state belongs to the build of llama.cpp.
-  std::string identity =
-      "llama.cpp-1/" + fingerprint(file) + "/" + ggml_commit() + "/" + attention + "-" + ggml_type_name(kv_type);
+  const std::string identity = ferry::model_identity(
+      runtime, file, {"llama.cpp example 1", ggml_commit(), attention, ggml_type_name(kv_type)});
   PrefixCache cache(runtime, args.words[1], args.cache_options, engine);
 
   // A server does all of the above once. A request starts here.

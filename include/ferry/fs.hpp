@@ -1,6 +1,8 @@
 // The cloud filesystem. Include ferry.hpp.
 #pragma once
 
+#include <cstdlib>
+
 #include "object_cache.hpp"
 #include "request.hpp"
 
@@ -140,6 +142,21 @@ class Fs : public detail::Handle<ferry_fs, ferry_fs_release> {
     return kept(submit.run(function, c_handle(), detail::c_str(from), detail::c_str(to), options.c_array().data()));
   }
 };
+
+// The value for the keys' option `model`, of the model in a local folder or file or at a URL. `settings` are all else that
+// changes the engine's KV, such as its dtype and RoPE scaling. It waits, and throws on any error.
+inline std::string model_identity(const Runtime &runtime, const std::string &place,
+                                  const std::vector<std::string> &settings) {
+  Options options;
+  for (const std::string &setting : settings) options.set("setting", setting);
+  const bool is_url = place.find("://") != std::string::npos;
+  const std::unique_ptr<char, void (*)(void *)> path(is_url ? nullptr : ::realpath(place.c_str(), nullptr), std::free);
+  if (!is_url && !path) return detail::raise(FERRY_NOT_FOUND, "there is no model at " + place), std::string();
+  const std::string url = (is_url ? place : "file://" + std::string(path.get())) + "/";
+  const size_t inside = url.find('/', url.find("://") + 3) + 1;
+  const Request request = Fs(runtime, url.substr(0, inside)).model_identity(url.substr(inside), options);
+  return detail::succeeded(request.wait()) ? std::string(request.data()) : std::string();
+}
 
 struct ExtraFiles {
   Fs fs;

@@ -10,7 +10,7 @@ import pytest
 
 from support import llama
 from support.kv import Kv
-from support.processes import free_port, run
+from support.processes import run
 
 pytestmark = pytest.mark.engines
 
@@ -81,9 +81,9 @@ def test_a_long_prompt_is_restored_but_for_its_question(example):
     assert second.output == first.output and len(first.output[0]) == 16
 
 
-def test_chunks_keep_the_names_that_release_1_0_gave_them(example, cold):
+def test_chunks_are_named_by_the_models_identity_and_their_tokens(example, cold):
     names = "\n".join(example.chunks("original"))
-    hashes = re.findall(r"^original/llama\.cpp-1/\d+/\w+/flash-f16@01000100@0@(\w{8})\w{56}$", names, re.MULTILINE)
+    hashes = re.findall(r"^original/[0-9a-f]{32}@01000100@0@(\w{8})\w{56}$", names, re.MULTILINE)
     assert sorted(hashes) == ["4042c5ef", "65efffe8", "75c89720", "da7e8424"]
 
 
@@ -137,10 +137,13 @@ def test_a_sound_object_that_is_not_this_chunk_is_refused(runtime, example, cold
     assert example.read(keys[1]) == sound
 
 
-def test_a_store_that_refuses_connections_falls_back_to_prefill(example, cold, cache):
-    answer = example.ask(cache, endpoint=f"http://127.0.0.1:{free_port()}", deadline_ms=DEADLINE_MS)
+def test_a_store_that_refuses_connections_falls_back_to_prefill(example, cold, cache, proxy):
+    example.ask("original", endpoint=proxy.endpoint)
+    proxy.stop()
+    answer = example.ask(cache, endpoint=proxy.endpoint, deadline_ms=DEADLINE_MS)
+    proxy.start()
     assert (answer.reused_tokens, answer.stored_chunks, answer.output) == (0, 0, cold.output)
-    assert "using the local copy of the model" in answer.warnings
+    assert "may be out of date" in answer.warnings
 
 
 @pytest.mark.parametrize("silent_from", ["the start", "the first chunk", "the third chunk"])
@@ -154,6 +157,7 @@ def test_a_silent_store_costs_only_the_deadline(example, cold, cache, proxy, sil
         elif silent_from == "the start" or (silent_from == "the first chunk" and cache in exchange.path):
             exchange.stall()
 
+    example.ask("original", endpoint=proxy.endpoint)
     proxy.rule = rule
     answer = example.ask(cache, endpoint=proxy.endpoint, deadline_ms=2000)
     assert answer.reused_tokens <= (2 * CHUNK if silent_from == "the third chunk" else 0)

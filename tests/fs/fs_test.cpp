@@ -37,6 +37,24 @@ TEST(fs_moves_trees_and_models) {
   CHECK(std::filesystem::file_size(std::filesystem::path(adapter.data()) / "config.json") == 2);
 }
 
+TEST(a_models_identity_follows_its_bytes_and_settings) {
+  const std::string scratch = test::env("SCRATCH");
+  const ferry::Runtime runtime;
+  const ferry::Fs local(runtime, scratch), store(runtime, "mem://identity");
+  local.write("a/w.gguf", {ferry::host("one", 3)}).check();
+  local.copy("a/w.gguf", local, "b/w.gguf").check();
+  local.copy("a/w.gguf", store, "m/w.gguf").check();
+  const auto identity = [&](const std::string &place) { return ferry::model_identity(runtime, place, {"bf16"}); };
+  const std::string first = identity(scratch + "/a");
+  CHECK(first.size() == 32 && first == identity(std::filesystem::relative(scratch + "/b")));
+  CHECK(first != ferry::model_identity(runtime, scratch + "/a", {"fp8"}));
+  CHECK(identity(scratch + "/a/w.gguf") == identity("file://" + scratch + "/b/w.gguf"));
+  CHECK(identity("mem://identity/m") == identity("mem://identity/m/"));
+  local.write("a/w.gguf", {ferry::host("two", 3)}).check();
+  CHECK(first != identity(scratch + "/a"));
+  CHECK_STATUS(test::thrown([&] { identity("org/a-name-is-not-a-model"); }), FERRY_NOT_FOUND);
+}
+
 TEST(object_cache_takes_any_kind_of_answer_and_frees_its_function) {
   auto alive = std::make_shared<int>();
   std::promise<ferry::Fetch> later, never;

@@ -20,6 +20,7 @@ for name in list(os.environ):
         del os.environ[name]
 os.environ.update(
     FERRY_LIBRARY=str(LIBRARY),
+    XDG_CACHE_HOME=str(BUILD / "user-cache"),
     AWS_EC2_METADATA_DISABLED="true",
     AWS_CONFIG_FILE=os.devnull,
     AWS_SHARED_CREDENTIALS_FILE=os.devnull,
