@@ -84,6 +84,8 @@ def test_names(options, second):
         ({"chunk_size": 0}, "chunk_size is '0'"),
         ({"chunk_size": 1, "max_keys": 8}, "9 keys.*max_keys"),
         ({"world_size": 2, "worker_id": 2}, "worker_id is '2', but must be a whole number below world_size"),
+        ({"world_size": 8}, "worker_id is required"),
+        (CONNECTOR | {"world_size": 2}, "worker_id is required"),
         ({"salt": "a/b"}, "salt must have"),
         ({"salt": "é" * 129}, "salt must have"),
         ({"seed": "1"}, "seed applies only"),

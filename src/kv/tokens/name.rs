@@ -66,7 +66,8 @@ pub struct Names {
     format: Format,
     model: String,
     world_size: usize,
-    workers: Range<usize>,
+    /// `None` if no `worker_id` was given.
+    workers: Option<Range<usize>>,
     dtype: Option<&'static str>,
     layers: usize,
     tags: Vec<String>,
@@ -79,8 +80,8 @@ impl Names {
     pub fn new(options: &mut Options) -> Result<Self> {
         let world_size = options.count("world_size", 1, 1..=MAX_WORLD_SIZE)?;
         let worker = |text: &str| match text {
-            "all" => Some(0..world_size),
-            _ => text.parse().ok().filter(|id| *id < world_size).map(|id| id..id + 1),
+            "all" => Some(Some(0..world_size)),
+            _ => text.parse().ok().filter(|id| *id < world_size).map(|id| Some(id..id + 1)),
         };
         let dtype = |text: &str| {
             let text = text.strip_prefix("torch.").unwrap_or(text);
@@ -92,7 +93,7 @@ impl Names {
             format: options.choice("format", &FORMATS)?,
             model: if escapes { utf8_percent_encode(&model, ESCAPED_IN_MODELS).to_string() } else { model },
             world_size,
-            workers: options.typed("worker_id", 0..1, &0, "a whole number below world_size, or all", worker)?,
+            workers: options.typed("worker_id", None, &"none", "a whole number below world_size, or all", worker)?,
             dtype: options.typed("dtype", None, &"none", &dtypes, dtype)?,
             layers: options.count("layers", 0, 0..=MAX_LAYERS)?,
             tags: options.list("tag"),
@@ -113,6 +114,9 @@ impl Names {
             _ if self.requires_salt && self.salt.is_empty() => {
                 Err(Error::invalid("option salt is missing or empty, and require_salt is set"))
             }
+            _ if self.world_size > 1 && self.workers.is_none() => Err(Error::invalid(
+                "option worker_id is required with a world_size above 1: it keeps one rank's chunks from another's",
+            )),
             Format::Connector => self.connector(),
             Format::L2 { has_group, keeps_slashes } => self.l2(has_group, keeps_slashes),
         }
@@ -128,6 +132,10 @@ impl Names {
             Hash::Integer(number) if matches!(self.format, Format::L2 { .. }) => format!("{:016x}", number as u64),
             Hash::Integer(number) => format!("{}{:x}", if number < 0 { "-" } else { "" }, number.unsigned_abs()),
         }
+    }
+
+    fn workers(&self) -> Range<usize> {
+        self.workers.clone().unwrap_or(0..1)
     }
 
     fn check_options_apply(&self) -> Result<()> {
@@ -155,7 +163,7 @@ impl Names {
             0 => vec![String::new()],
             count => (0..count).map(|layer| format!("@{layer}")).collect(),
         };
-        let pairs = self.workers.clone().flat_map(|worker| layers.iter().map(move |layer| (worker, layer)));
+        let pairs = self.workers().flat_map(|worker| layers.iter().map(move |layer| (worker, layer)));
         pairs
             .map(|(worker, layer)| {
                 pattern(format!("{model}@{}@{worker}@", self.world_size), format!("@{dtype}{layer}{tags}"))
@@ -183,7 +191,7 @@ impl Names {
             let half = self.world_size << 8 | worker;
             pattern(format!("{model}@{:08x}@{group}", half << 16 | half), salt.clone())
         };
-        self.workers.clone().map(name).collect()
+        self.workers().map(name).collect()
     }
 }
 
