@@ -55,7 +55,8 @@ struct Slice {
 #pragma GCC diagnostic pop
 };
 
-// A tensor or a slice of it, and the memory that holds it. Only a save needs the dtype, and the shape of the whole.
+// A tensor or a slice of it, and the memory that holds it. A save needs the dtype, and the shape of the whole.
+// A load checks each of the two that is given.
 struct Tensor {
   std::string name;
   std::vector<Span> spans;
@@ -137,6 +138,9 @@ class Tensors : public detail::Handle<ferry_tensors, ferry_tensors_release> {
   Request load(const std::vector<Tensor> &items, detail::Callable<OnReady> on_ready = {},
                const Submit &submit = {}) const {
     std::vector<ferry_tensor> rows = detail::c_tensors(items);
+    for (size_t i = 0; i < items.size(); ++i) {
+      if (!is_as_stored(items[i])) rows[i].name = nullptr;  // Which the call refuses.
+    }
     return submit.run([&](const ferry_submit *settings, ferry_request **out) {
       ferry_ready_fn call = [](void *user, size_t index) noexcept { (*static_cast<OnReady *>(user))(index); };
       OnReady *user = on_ready.function ? new OnReady(std::move(on_ready.function)) : nullptr;
@@ -148,6 +152,16 @@ class Tensors : public detail::Handle<ferry_tensors, ferry_tensors_release> {
   Status close() const noexcept { return ferry_tensors_close(c_handle()); }
 
  private:
+  bool is_as_stored(const Tensor &item) const {
+    const auto stored = item.dtype.empty() && item.shape.empty() ? std::nullopt : find(item.name);
+    const char *other = !stored                                              ? nullptr
+                        : !item.dtype.empty() && item.dtype != stored->dtype ? "dtype"
+                        : !item.shape.empty() && item.shape != stored->shape ? "shape"
+                                                                             : nullptr;
+    if (other) detail::raise(FERRY_INVALID, "tensor '" + item.name + "' is stored with another " + other);
+    return !other;
+  }
+
   TensorInfo info(size_t index) const {
     ferry_tensor_info row{};
     row.struct_size = sizeof row;

@@ -72,6 +72,22 @@ TEST(a_checkpoint_is_listed_and_loaded_by_columns) {
   CHECK(ferry::Checkpoint::is_valid_id("s3://b/k") && !ferry::Checkpoint::is_valid_id("s3:/b/k"));
 }
 
+TEST(a_load_refuses_another_dtype_or_shape_than_it_is_given) {
+  ferry::Fs fs = open_fs();
+  save(fs, counting(2048));
+  ferry::Tensors tensors(fs, "run");
+  const std::string dtype = tensors.find("w")->dtype;
+  std::vector<uint32_t> loaded(2048);
+  auto load = [&](const std::string &type, const ferry::Shape &shape) {
+    return test::thrown([&] { tensors.load({{"w", {span(loaded)}, {}, type, shape}}).check(); });
+  };
+  CHECK_STATUS(load(dtype, {1024, 2}), FERRY_INVALID);
+  CHECK_STATUS(load("F32", {}), FERRY_INVALID);
+  CHECK(loaded == std::vector<uint32_t>(2048));
+  tensors.load({{"w", {span(loaded)}, {}, dtype, {2, 1024}}}).check();
+  CHECK(loaded == counting(2048));
+}
+
 TEST(a_handle_is_opened_and_dropped_inside_callbacks) {
   ferry::Fs fs = open_fs();
   save(fs, counting(2048));

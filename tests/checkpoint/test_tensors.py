@@ -156,6 +156,64 @@ def test_a_file_that_is_replaced_after_the_open_is_refused(fs):
     assert tensors.load([Tensor("a", bytearray(9))]).wait() == "CONFLICT"
 
 
+@pytest.fixture
+def flip(minio, bucket, direct):
+    """Stores the shards, and gives a function that flips a bit of the first, under the checksum that it had."""
+    put_shards(direct, "")
+
+    def change(content):
+        stored = minio.s3.get_object(Bucket=bucket, Key=min(SHARDS))
+        file = bytearray(stored["Body"].read())
+        file[file.index(content) + len(content) - 1] ^= 1
+        minio.s3.put_object(Bucket=bucket, Key=min(SHARDS), Body=bytes(file), Metadata=stored["Metadata"])
+
+    return change
+
+
+def whole(*names):
+    return [Tensor(name, bytearray(len(BYTES[name]))) for name in names]
+
+
+@pytest.mark.parametrize("content", [BYTES["embed"][:999], b'"embed'], ids=["data", "header"])
+def test_a_load_of_all_of_a_damaged_file_fails_and_announces_none_of_it(direct, flip, content):
+    flip(content)
+    tensors, ready = Tensors(direct), []
+    wanted = [Tensor(name, bytearray(info.size)) for name, info in tensors.list().items() if info.size]
+    load = tensors.load(wanted, ready.append)
+    assert load.statuses == ["CORRUPT", "CORRUPT", "OK", "OK"] and sorted(ready) == [2, 3]
+    assert min(SHARDS) in load.errors[0] and "CRC-32C" in load.errors[0]
+    Tensors(direct, verify=False).load(wanted).ok()
+
+
+def test_the_load_that_completes_a_damaged_file_fails_and_so_do_later_ones(direct, flip):
+    flip(BYTES["embed"][:999])
+    tensors = Tensors(direct)
+    tensors.load(whole("embed", "norm", "embed")).ok()
+    all_rows = Tensor("conv é\n", bytearray(len(BYTES["conv é\n"])), (0, 0, 6))
+    assert tensors.load([all_rows, *whole("scalar")]).statuses == ["CORRUPT", "OK"]
+    assert tensors.load(whole("embed")).wait() == "CORRUPT"
+
+
+def test_of_loads_that_run_together_one_finds_the_damage(proxied, proxy, flip):
+    flip(BYTES["embed"][:999])
+    tensors = Tensors(proxied)
+    proxy.rule = lambda it: it.hold()
+    loads = [tensors.load(whole(name)) for name in ("embed", "conv é\n")]
+    proxy.await_held(2)
+    proxy.release()
+    assert sorted(load.wait() for load in loads) == ["CORRUPT", "OK"]
+
+
+def test_a_sound_file_passes_its_checksum_however_it_is_loaded(fs):
+    model = [tensor("big", "U8", 11 * MIB + 5), *MODEL]
+    fs.put({"m.safetensors": safetensors_file(model)})
+    tensors = Tensors(fs, "m.safetensors", max_gap="1MiB")
+    for each in [*reversed(model), *model]:
+        assert tensors.read({each.name: None}) == {each.name: each.buffers}
+    tensors.read({"embed": (1, 3, 9), "big": (0, 1, 7)})
+    assert tensors.read() == {each.name: each.buffers for each in model}
+
+
 def test_a_header_longer_than_the_first_read(mem):
     many = [tensor(f"layers.{i}.weight", "U8", 3) for i in range(3000)]
     mem.put({"m.safetensors": safetensors_file(many)})

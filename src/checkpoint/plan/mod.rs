@@ -5,6 +5,7 @@ mod merge;
 mod ranges;
 mod scatter;
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -14,7 +15,7 @@ pub use self::layout::Layout;
 pub use self::ranges::{WantedRange, read_ranges};
 use self::scatter::{Fetch, Segment};
 use super::corrupt;
-use crate::memory::Buffer;
+use crate::memory::{Buffer, Crc};
 use crate::runtime::metrics::Counter;
 use crate::runtime::units::MIB;
 use crate::runtime::{Error, Job, Result, in_parallel};
@@ -43,6 +44,16 @@ pub struct Piece {
     pub from: Layout,
     pub to: Layout,
     pub buffer: Buffer,
+    /// Its checksum is wanted. It is then its item's only piece.
+    pub is_summed: bool,
+}
+
+/// An item whose bytes are all in its buffer.
+#[derive(Clone, Copy)]
+pub struct Arrival {
+    pub size: u64,
+    /// Of its piece, if that is summed.
+    pub crc: Crc,
 }
 
 pub struct File {
@@ -61,6 +72,12 @@ impl File {
 
     pub fn add(&mut self, piece: Piece) {
         self.pieces.push(Arc::new(piece));
+    }
+
+    /// The item, the offset and the size of each summed piece.
+    pub fn summed(&self) -> impl Iterator<Item = (usize, u64, u64)> {
+        let summed = self.pieces.iter().filter(|piece| piece.is_summed);
+        summed.map(|piece| (piece.item, piece.from.extent(0..1).start, piece.from.size()))
     }
 
     fn fetches(&self, index: usize, max_gap: u64, part_size: u64) -> impl Iterator<Item = Fetch> {
@@ -111,15 +128,15 @@ struct Run {
     damaged_blocks: Counter,
 }
 
-/// Finishes every item of `job`: with its error in `items`, or else with its size there once its pieces have arrived.
-/// Earlier items are fetched first. `on_ready` learns of each success.
+/// Fetches the pieces of `items`, which are sizes, earlier items first. It finishes those that fail. `on_end` is called
+/// once for each item, with `None` for those, and finishes the others.
 pub async fn run(
     engine: &Engine,
     files: Vec<File>,
     items: Vec<Result<u64>>,
     max_gap: u64,
     job: &Job,
-    mut on_ready: impl FnMut(usize),
+    mut on_end: impl FnMut(usize, Option<Arrival>),
 ) -> Result<()> {
     let mut fetches = Vec::new();
     for (index, file) in files.iter().enumerate() {
@@ -149,19 +166,22 @@ pub async fn run(
         ),
     });
     job.progress().bytes_total.store(items.iter().flatten().sum(), Relaxed);
-    let mut conclude = |item: usize| {
-        job.finish(item, items[item].clone());
-        if items[item].is_ok() && !run.failed[item].load(Relaxed) {
-            on_ready(item);
-        }
+    let mut conclude = |item: usize, crc: Crc| {
+        let size = items[item].as_ref().inspect_err(|error| _ = job.finish(item, Err((*error).clone())));
+        on_end(item, size.ok().filter(|_| !run.failed[item].load(Relaxed)).map(|&size| Arrival { size, crc }));
     };
-    (0..items.len()).filter(|item| outstanding[*item] == 0).for_each(&mut conclude);
+    (0..items.len()).filter(|item| outstanding[*item] == 0).for_each(|item| conclude(item, Crc::default()));
+    let mut sums = vec![BTreeMap::new(); items.len()];
     let work = fetches.into_iter().map(|fetch| run.clone().perform(fetch));
     in_parallel(engine.window(), work, |fetch| {
         for segment in &fetch.segments {
-            outstanding[segment.piece.item] -= 1;
-            if outstanding[segment.piece.item] == 0 {
-                conclude(segment.piece.item);
+            let item = segment.piece.item;
+            if segment.piece.is_summed {
+                sums[item].insert(segment.indexes.start, *segment.crc.lock());
+            }
+            outstanding[item] -= 1;
+            if outstanding[item] == 0 {
+                conclude(item, std::mem::take(&mut sums[item]).into_values().fold(Crc::default(), Crc::then));
             }
         }
     })

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
 use std::sync::Arc;
 
-use super::{File, Layout, Piece, WORTHWHILE_GAP};
+use super::{Arrival, File, Layout, Piece, WORTHWHILE_GAP};
 use crate::fs::Fs;
 use crate::memory::{PendingBuffers, Spans};
 use crate::runtime::codes::*;
@@ -43,11 +43,12 @@ pub fn read_ranges(fs: Arc<Fs>, ranges: Vec<WantedRange>, mut options: Options, 
             let size = spans.size();
             if size > 0 {
                 let (from, to) = (Layout::contiguous(offset..offset + size), Layout::contiguous(0..size));
-                file.add(Piece { item, from, to, buffer: buffers.buffer(spans) });
+                file.add(Piece { item, from, to, buffer: buffers.buffer(spans), is_summed: false });
             }
             Ok(size)
         };
         let items = ranges.into_iter().enumerate().map(add).collect();
-        super::run(&fs.engine, files.into_values().collect(), items, max_gap, &job, |_| {}).await
+        let finish = |item, arrival: Option<Arrival>| _ = arrival.map(|arrival| job.finish(item, Ok(arrival.size)));
+        super::run(&fs.engine, files.into_values().collect(), items, max_gap, &job, finish).await
     })
 }

@@ -22,6 +22,8 @@ const SHORT_RUN: u64 = 4096;
 pub struct Segment {
     pub piece: Arc<Piece>,
     pub indexes: Range<u64>,
+    /// Of those that have come, if the piece is summed.
+    pub crc: Mutex<Crc>,
     /// Where those bytes start and end in the file.
     extent: Range<u64>,
 }
@@ -39,7 +41,7 @@ impl Fetch {
     pub fn new(file: usize, range: Range<u64>, pieces: Vec<Arc<Piece>>, blocks: Option<Arc<Blocks>>) -> Self {
         let segment = |piece: Arc<Piece>| {
             let indexes = Some(piece.from.indexes(&range)).filter(|indexes| !indexes.is_empty())?;
-            Some(Segment { extent: piece.from.extent(indexes.clone()), indexes, piece })
+            Some(Segment { extent: piece.from.extent(indexes.clone()), indexes, piece, crc: Mutex::default() })
         };
         let mut segments: Vec<_> = pieces.into_iter().filter_map(segment).collect();
         segments.sort_by_key(|segment| segment.extent.start);
@@ -92,6 +94,9 @@ impl Writer for Scatter {
             let indexes = segment.piece.from.indexes(&here);
             if !indexes.is_empty() {
                 let (first, data) = (indexes.start, gather(&frame, here.start, &segment.piece, indexes));
+                if segment.piece.is_summed {
+                    segment.crc.lock().update(&data);
+                }
                 active.deliver(segment, first, data, &mut self.full).await?;
             }
         }

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::ffi::CString;
 use std::sync::Arc;
 
+use super::checksum::FileChecksum;
 use super::header::{self, Header, Metadata};
 use super::{Slice, TensorSpec};
 use crate::checkpoint::plan::Blocks;
@@ -29,6 +30,8 @@ pub struct Shard {
     pub path: String,
     pub meta: Meta,
     pub blocks: Option<Arc<Blocks>>,
+    /// For a file without `blocks` that has a checksum of its own.
+    pub checksum: Option<FileChecksum>,
 }
 
 /// A tensor, or a slice of it, in a shard.
@@ -64,8 +67,10 @@ pub async fn read_headers(
         let (object, priority) = (engine.object(&path, job.priority()), job.priority());
         let runtime = job.guard().scope().runtime().clone();
         async move {
-            let (meta, header) = read_header(&object?, expected.as_ref(), limit, &runtime, priority).await?;
-            Ok((index, (Shard { path, meta, blocks: expected.map(|expected| expected.blocks) }, header)))
+            let object = object?;
+            let (meta, header, crc) = read_header(&object, expected.as_ref(), limit, &runtime, priority).await?;
+            let checksum = FileChecksum::of(object.url().to_string(), &meta, crc).filter(|_| expected.is_none());
+            Ok((index, (Shard { path, meta, blocks: expected.map(|expected| expected.blocks), checksum }, header)))
         }
     });
     let mut read = BTreeMap::new();
@@ -79,7 +84,7 @@ async fn read_header(
     limit: u64,
     runtime: &Shared,
     priority: u32,
-) -> Result<(Meta, Header)> {
+) -> Result<(Meta, Header, Crc)> {
     let named = |error: Error| error.context(object.url());
     let first_read = expected.map_or(FIRST_READ, |expected| expected.header_size.clamp(8, FIRST_READ));
     let (mut bytes, meta) = fetch::range(object, 0..first_read, None).await?;
@@ -97,13 +102,14 @@ async fn read_header(
     // It is no file call, but takes too long for an I/O thread.
     let disk = Disk::of(runtime, "")?;
     let parse = disk.run(move || {
-        let _held = permit;
-        if expected_crc.is_some_and(|expected| expected != Crc::of_bytes(&bytes).value) {
+        let (_held, crc) = (permit, Crc::of_bytes(&bytes));
+        if expected_crc.is_some_and(|expected| expected != crc.value) {
             return Err(corrupt("its header fails its checksum"));
         }
-        header::parse(&bytes, file_size)
+        Ok((header::parse(&bytes, file_size)?, crc))
     });
-    Ok((meta, parse.await.map_err(named)?))
+    let (header, crc) = parse.await.map_err(named)?;
+    Ok((meta, header, crc))
 }
 
 impl Catalog {

@@ -1,6 +1,7 @@
 //! An open set of safetensors shards, pinned to the versions whose headers were read.
 
 pub(super) mod catalog;
+mod checksum;
 mod discover;
 pub(super) mod header;
 mod shape;
@@ -10,10 +11,11 @@ use std::sync::Arc;
 
 pub use self::catalog::Tensor;
 use self::catalog::{Catalog, overlapping};
+use self::checksum::FileCheck;
 use self::discover::Search;
 pub use self::shape::{Slice, TensorSpec, deserialize_shape, parse_dtype};
 use super::atomic::Generation;
-use super::plan::{self, File, Layout, Piece};
+use super::plan::{self, Arrival, File, Layout, Piece};
 use super::{Opened, fetch, sub_scope};
 use crate::fs::Fs;
 use crate::memory::{PendingBuffers, ReadyBuffers, Spans};
@@ -40,7 +42,6 @@ pub struct Tensors {
     engine: Arc<Engine>,
     catalog: Catalog,
     max_gap: u64,
-    verify: bool,
 }
 
 /// The fields drop in this order, so the host's callback is destroyed before its request completes.
@@ -64,10 +65,14 @@ impl Tensors {
         options.finish()?;
         let path = path.to_owned();
         fs.scope.clone().submit_one(OPEN, submit, move |job| async move {
-            let catalog = Search { fs: &fs, job: &job, limit, include: &include }.open(&path, generation).await?;
+            let mut catalog = Search { fs: &fs, job: &job, limit, include: &include }.open(&path, generation).await?;
+            for shard in &mut catalog.shards {
+                shard.blocks.take_if(|_| !verify);
+                shard.checksum.take_if(|_| !(verify && fs.verify));
+            }
             let size = catalog.tensors.iter().fold(0, |size: u64, tensor| size.saturating_add(tensor.form.size()));
             let (scope, engine) = (sub_scope(&fs, "tensors", &path)?, fs.engine.clone());
-            job.set_output(Opened::output(Self { scope, engine, catalog, max_gap, verify }));
+            job.set_output(Opened::output(Self { scope, engine, catalog, max_gap }));
             Ok(size)
         })
     }
@@ -100,11 +105,10 @@ impl Tensors {
             let buffers = pending.ready(&job).await?;
             let mut files = Vec::new();
             for shard in &self.catalog.shards {
-                let blocks = shard.blocks.clone().filter(|_| self.verify);
                 files.push(File::new(
                     self.engine.object(&shard.path, job.priority())?,
                     Some(shard.meta.clone()),
-                    blocks,
+                    shard.blocks.clone(),
                 ));
             }
             let mut items = Vec::new();
@@ -112,12 +116,28 @@ impl Tensors {
                 items.push(self.add_pieces(item, share, &buffers, &mut files));
                 tokio::task::consume_budget().await;
             }
-            let announce = |item| {
-                if let Some(notifier) = notifier.clone() {
+            let (mut checks, mut check_of) = (Vec::new(), vec![None; items.len()]);
+            for (shard, file) in self.catalog.shards.iter().zip(&files) {
+                let Some(checksum) = &shard.checksum else { continue };
+                let summed: Vec<_> = file.summed().collect();
+                summed.iter().for_each(|(item, ..)| check_of[*item] = Some(checks.len()));
+                checks.push(FileCheck::new(checksum, &summed));
+            }
+            let finish = |item, result: Result<u64>| {
+                let notifier = notifier.clone().filter(|_| result.is_ok());
+                job.finish(item, result);
+                if let Some(notifier) = notifier {
                     job.call_host(move || (notifier.on_ready)(item));
                 }
             };
-            plan::run(&self.engine, files, items, self.max_gap, &job, announce).await
+            let on_end = |item: usize, arrival: Option<Arrival>| match (check_of[item], arrival) {
+                (Some(at), _) => {
+                    checks[at].end(item, arrival).into_iter().for_each(|(item, result)| finish(item, result))
+                }
+                (None, Some(arrival)) => finish(item, Ok(arrival.size)),
+                (None, None) => {}
+            };
+            plan::run(&self.engine, files, items, self.max_gap, &job, on_end).await
         })
     }
 
@@ -147,7 +167,8 @@ impl Tensors {
         }
         let buffer = buffers.buffer(share.spans);
         for (shard, (from, to)) in layouts {
-            files[shard].add(Piece { item, from, to, buffer: buffer.clone() });
+            let is_summed = self.catalog.shards[shard].checksum.is_some() && size == form.size();
+            files[shard].add(Piece { item, from, to, buffer: buffer.clone(), is_summed });
         }
         Ok(size)
     }

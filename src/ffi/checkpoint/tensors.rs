@@ -54,7 +54,7 @@ pub struct ferry_tensor_info {
 }
 growable!(ferry_tensor_info, 48);
 
-/// Says that item `index` of a load is in its spans and verified, and that Ferry is done with those spans.
+/// Says that item `index` of a load has succeeded, and that Ferry is done with its spans.
 /// It runs on the callback threads, perhaps on several at once, under the rules of a completion callback.
 pub type ferry_ready_fn = Option<unsafe extern "C-unwind" fn(user: *mut c_void, index: usize)>;
 
@@ -165,7 +165,8 @@ pub unsafe extern "C" fn ferry_tensors_metadata(
 /// Loads each item into its spans, earlier items first. An unknown name gives NOT_FOUND, spans of the wrong size
 /// SIZE_MISMATCH, a failed checksum CORRUPT, and a file that has been replaced since the open CONFLICT.
 /// `on_ready` may be NULL. It is called once for each item that succeeds, and every call has returned by the time the
-/// request completes. Flags: FERRY_FLAG_CUDA_STREAM.
+/// request completes. A plain file's checksum covers all of it: the load that brings the last of its tensors checks it,
+/// and holds back that file's items until then. Flags: FERRY_FLAG_CUDA_STREAM.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ferry_tensors_load(
     tensors: *mut ferry_tensors,
