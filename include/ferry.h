@@ -500,7 +500,7 @@ typedef struct {
   size_t dim_count;
 } ferry_tensor;
 
-// Says that item `index` of a load is in its spans and verified, and that Ferry is done with those spans.
+// Says that item `index` of a load has succeeded, and that Ferry is done with its spans.
 // It runs on the callback threads, perhaps on several at once, under the rules of a completion callback.
 typedef void (*ferry_ready_fn)(void *user, size_t index);
 
@@ -1130,7 +1130,8 @@ ferry_status ferry_tensors_metadata(const ferry_tensors *tensors,
 // Loads each item into its spans, earlier items first. An unknown name gives NOT_FOUND, spans of the wrong size
 // SIZE_MISMATCH, a failed checksum CORRUPT, and a file that has been replaced since the open CONFLICT.
 // `on_ready` may be NULL. It is called once for each item that succeeds, and every call has returned by the time the
-// request completes. Flags: FERRY_FLAG_CUDA_STREAM.
+// request completes. A plain file's checksum covers all of it: the load that brings the last of its tensors checks it,
+// and holds back that file's items until then. Flags: FERRY_FLAG_CUDA_STREAM.
 ferry_status ferry_tensors_load(ferry_tensors *tensors,
                                 const ferry_tensor *items,
                                 size_t count,
@@ -1352,6 +1353,7 @@ void ferry_cluster_release(ferry_cluster *cluster);
 // Answers a request to the routes of a store that ferry_cluster_serve made. The request is copied. Even a malformed
 // one completes with OK: send ferry_cluster_http_status and ferry_request_data as application/json. Ferry's clients
 // watch with a long poll, which takes up to 5 seconds to complete. No poll waits for more than half of the timeout.
+// The call gives INVALID unless the store has the option `token` or `allow_unauthenticated`.
 ferry_status ferry_cluster_answer(ferry_cluster *cluster,
                                   const ferry_cluster_http_request *http,
                                   const ferry_submit *submit,

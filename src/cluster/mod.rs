@@ -151,6 +151,7 @@ impl Cluster {
         let server = self.server.clone().ok_or_else(|| {
             Status::Unsupported.error("only a store that was made by ferry_cluster_serve can answer requests")
         })?;
+        server.check_mountable()?;
         let request = server.adopt(request, submit.timeout.unwrap_or(self.scope.default_timeout()));
         self.scope.submit_one(ANSWER, submit, |job| async move {
             let (status, body) = server.answer_adopted(request).await?;
@@ -198,7 +199,8 @@ fn split_url(url: &str) -> Result<(String, &str)> {
     Ok((scheme.to_ascii_lowercase(), rest.trim_end_matches('/')))
 }
 
-/// Splits `host`, `host:port` or `[v6]:port`. The host comes back without brackets.
+/// Splits `host`, `host:port` or `[v6]:port`. The host comes back without brackets. The error leaves out the
+/// address, which may be a password that lost its `@`.
 fn split_address(address: &str, default_port: u16) -> Result<(&str, u16)> {
     let (host, port) = match address.rsplit_once(':').filter(|_| !address.ends_with(']')) {
         Some((host, port)) => (host, port.parse().ok()),
@@ -211,5 +213,5 @@ fn split_address(address: &str, default_port: u16) -> Result<(&str, u16)> {
         }
     };
     (host.filter(|host| !host.is_empty()).zip(port))
-        .ok_or_else(|| Error::invalid(format!("'{address}' is not of the form host:port or [IPv6]:port")))
+        .ok_or_else(|| Error::invalid("an address in the URL is not of the form host:port or [IPv6]:port"))
 }

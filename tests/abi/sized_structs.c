@@ -164,7 +164,8 @@ int main(int argc, char **argv) {
   submit = GUARDED(ferry_submit);
   OK(ferry_runtime_new(NULL, &runtime));
   OK(ferry_fs_open(runtime, "mem://files", NULL, &fs));
-  OK(ferry_cluster_serve(runtime, NULL, NULL, &cluster));
+  const char *const open_to_all[] = {"allow_unauthenticated=true", NULL};
+  OK(ferry_cluster_serve(runtime, NULL, open_to_all, &cluster));
 
   check_submit(fs);
   check_progress(fs, argv[1]);

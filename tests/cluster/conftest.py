@@ -47,7 +47,7 @@ def store(backend, runtime, request):
         with Cluster(runtime, request.getfixturevalue("etcd").url, page_size=7) as client:
             yield client
     elif backend == "polling":
-        with Cluster.serve(runtime, None) as server:
+        with Cluster.serve(runtime, None, allow_unauthenticated=True) as server:
 
             def five_routes(method, target, body, headers):
                 if target.startswith("/ferry/"):

@@ -202,6 +202,8 @@ def test_a_refused_watch_says_so_at_once(runtime):
         ("etcd://::1:2379", {}, "IPv6"),
         ("etcd://root:s3cret@127.0.0.1:1", {}, "pass them as options"),
         ("http://127.0.0.1:1", {"token": "s3cret\r\nX: y"}, "printable"),
+        ("etcd://root:s3cret", {}, "host:port"),
+        ("http://127.0.0.1:1/a b;password=s3cret", {}, "URL"),
         ("http://127.0.0.1:1", {"shared_lease": True}, "unknown cluster option"),
         ("etcd://127.0.0.1:1", {"password": "s3cret"}, "go together"),
         ("etcd://127.0.0.1:1", {"ca_bundle": "/missing"}, "ca_bundle"),
@@ -211,6 +213,11 @@ def test_a_bad_url_or_option_is_refused(runtime, url, options, cause):
     with pytest.raises(FerryError, match=f"INVALID.*{cause}") as refusal:
         Cluster(runtime, url, **options)
     assert "s3cret" not in str(refusal.value)
+
+
+def test_a_token_that_was_meant_for_tls_is_not_sent_in_the_clear(runtime, authority):
+    with pytest.raises(FerryError, match="INVALID.*ca_bundle.*https://"):
+        Cluster(runtime, "http://127.0.0.1:1", ca_bundle=authority.bundle, token="t")
 
 
 def test_only_a_server_answers_requests(runtime):

@@ -25,7 +25,7 @@ def registered(worker):
 
 @pytest.fixture
 def local(runtime):
-    return Cluster.serve(runtime, None)
+    return Cluster.serve(runtime, None, allow_unauthenticated=True)
 
 
 def test_workers_join_and_leave(store, name):

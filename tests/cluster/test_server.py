@@ -51,13 +51,17 @@ def read_to_end(connection):
     return received
 
 
+def mounted(runtime, **options):
+    return Cluster.serve(runtime, None, allow_unauthenticated=True, **options)
+
+
 @pytest.fixture(params=["http://127.0.0.1:0", None], ids=["listening", "mounted"])
 def serve(runtime, request):
-    return lambda **options: Cluster.serve(runtime, request.param, **options)
+    return lambda **options: Cluster.serve(runtime, request.param, allow_unauthenticated=True, **options)
 
 
 def test_replies_match_those_recorded_from_tensorrt_llm(runtime):
-    servers = Cluster.serve(runtime), Cluster.serve(runtime, None)
+    servers = Cluster.serve(runtime), mounted(runtime)
     exchanges = json.loads((Path(__file__).parent / "exchanges.json").read_text())
     assert len(exchanges) == 82
     for exchange in exchanges:
@@ -119,7 +123,7 @@ def test_input_is_coerced_as_tensorrt_llm_does(serve):
 
 
 def test_mangled_requests_never_give_a_5xx(runtime):
-    server, rng = Cluster.serve(runtime, None), random.Random(3)
+    server, rng = mounted(runtime), random.Random(3)
     samples = [
         (b"POST", b"/set", b'{"key":"a\\u00e9","value":"v","ttl":50,"expire_time":-1,"overwrite_if_exists":true}'),
         (b"GET", b"/expire?key=a%C3%A9&ttl=50", b""),
@@ -139,7 +143,7 @@ def test_mangled_requests_never_give_a_5xx(runtime):
 
 
 def test_an_expired_key_is_absent_for_whichever_operation_comes_first(runtime):
-    server = Cluster.serve(runtime, None)
+    server = mounted(runtime)
     probes = {
         "get": lambda key: server.get(key).wait() == "NOT_FOUND",
         "list": lambda key: server.listing(key) == {},
@@ -253,7 +257,7 @@ def test_the_refusal_of_a_connection_waits_for_its_request(runtime):
 
 
 def test_a_mounted_long_poll_replies_before_its_request_times_out(runtime):
-    server = Cluster.serve(runtime, None, timeout="4s")
+    server = mounted(runtime, timeout="4s")
     first = ask(server, "GET", "/ferry/v1/watch?key_prefix=")[1]["result"]
     target = f"/ferry/v1/watch?key_prefix=&cursor={first['cursor']}&wait_ms=60000"
     assert ask(server, "GET", target) == (200, {"result": first | {"snapshot": False}})
@@ -301,6 +305,14 @@ def test_an_open_bind_needs_a_token_or_consent(runtime):
                 Cluster.serve(runtime, url, **options)
 
 
+@pytest.mark.parametrize("url", [None, "http://127.0.0.1:0"])
+def test_mounted_routes_need_a_token_or_consent(runtime, url):
+    server = Cluster.serve(runtime, url)
+    with pytest.raises(FerryError, match="INVALID.*token.*allow_unauthenticated"):
+        server.answer("POST", "/set", b'{"key": "k"}', JSON)
+    assert server.value("k") is None
+
+
 @pytest.mark.parametrize(
     "url, cause",
     [
@@ -319,7 +331,7 @@ def test_a_bad_url_is_refused(runtime, url, cause):
 
 def test_close_frees_the_port_and_ends_connections(runtime):
     port = free_port()
-    server = Cluster.serve(runtime, f" HTTP://localhost:{port}/ ")
+    server = Cluster.serve(runtime, f" HTTP://localhost:{port}/ ", allow_unauthenticated=True)
     assert server.url == f"http://127.0.0.1:{port}"
     with connect(server) as connection:
         eventually(lambda: runtime.metric("ferry_cluster_connections") == 1)

@@ -11,7 +11,7 @@ from support.fuzz import check_all, http_reply, mutants
 
 @pytest.fixture
 def embedded(runtime):
-    return Cluster.serve(runtime, None)
+    return Cluster.serve(runtime, None, allow_unauthenticated=True)
 
 
 def test_a_set_stores_what_python_reads_or_nothing(embedded):

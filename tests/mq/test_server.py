@@ -36,6 +36,17 @@ def test_an_address_is_held_until_close_returns(stage, tmp_path_factory):
         stage.server(first.url)
 
 
+@pytest.mark.parametrize("host", ["*", "0.0.0.0"])
+def test_an_open_bind_needs_consent(stage, host):
+    # The port is taken, so a bind that the guard lets through fails, and nothing ever listens beyond loopback.
+    with mq.Server(stage.runtime, "tcp://127.0.0.1:0") as holder:
+        url = holder.url.replace("127.0.0.1", host)
+        with pytest.raises(FerryError, match="INVALID.*not a loopback address.*allow_unauthenticated"):
+            mq.Server(stage.runtime, url)
+        with pytest.raises(FerryError, match="in use"):
+            mq.Server(stage.runtime, url, allow_unauthenticated=True)
+
+
 def test_binding_does_not_delete_a_file(stage, tmp_path_factory):
     file = tmp_path_factory.mktemp("s") / "weights"
     file.write_text("precious")

@@ -18,7 +18,7 @@ use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio_rustls::TlsAcceptor;
 
-use super::Server;
+use super::{Server, exposed};
 use crate::cluster::{split_address, split_url};
 use crate::net::tls;
 use crate::runtime::metrics::Gauge;
@@ -38,7 +38,6 @@ const RECLAIM_WAIT: Duration = Duration::from_millis(5);
 pub struct Settings {
     pub idle_timeout: Duration,
     max_connections: usize,
-    allow_unauthenticated: bool,
     tls: Option<TlsAcceptor>,
 }
 
@@ -54,7 +53,6 @@ impl Settings {
             // Above the 15 s for which aiohttp keeps a connection, so that Python workers never race with our close.
             idle_timeout: options.period("idle_timeout", Duration::from_secs(30))?,
             max_connections: options.count("max_connections", 4096, 1..=1 << 20)?,
-            allow_unauthenticated: options.flag("allow_unauthenticated", false)?,
             tls: tls::identity(options)?.map(|identity| acceptor(identity)).transpose()?,
         })
     }
@@ -81,7 +79,7 @@ impl Drop for ConnectionPermit {
 }
 
 impl Listener {
-    pub fn bind(url: &str, settings: Settings, has_token: bool, runtime: &Shared) -> Result<Self> {
+    pub fn bind(url: &str, settings: Settings, may_be_exposed: bool, runtime: &Shared) -> Result<Self> {
         let (scheme, rest) = split_url(url)?;
         let default_port = match (scheme.as_str(), settings.tls.is_some()) {
             ("http", false) => 80,
@@ -95,11 +93,8 @@ impl Listener {
         let ip = if host.eq_ignore_ascii_case("localhost") { Ok(Ipv4Addr::LOCALHOST.into()) } else { host.parse() };
         let ip: IpAddr =
             ip.map_err(|_| Error::invalid(format!("a server binds an IP address or localhost, not '{host}'")))?;
-        if !(ip.to_canonical().is_loopback() || has_token || settings.allow_unauthenticated) {
-            return Err(Error::invalid(format!(
-                "{ip} is not a loopback address, so anyone who can reach it could change the cluster; \
-                 set option token, or allow_unauthenticated=true"
-            )));
+        if !(ip.to_canonical().is_loopback() || may_be_exposed) {
+            return Err(exposed(format_args!("{ip} is not a loopback address")));
         }
         let _context = runtime.tokio().enter();
         let listen = || {

@@ -50,6 +50,8 @@ pub struct Server {
     store: Arc<Store>,
     router: axum::Router,
     token: Option<Arc<str>>,
+    /// It has a token, or its owner wants none.
+    may_be_exposed: bool,
     max_body: u64,
     /// For the bodies that are arriving, and the replies that have not been read.
     buffered: Arc<PrioritySemaphore>,
@@ -67,6 +69,7 @@ impl Server {
         let metrics = &runtime.runtime().metrics;
         let store = Arc::new(Store::new(&mut options, metrics)?);
         let token = protocol::token(&mut options)?;
+        let may_be_exposed = options.flag("allow_unauthenticated", false)? || token.is_some();
         let max_body = options.size("max_body", 8 * MIB, KIB..=GIB)?;
         let max_buffered = options.size("max_buffered", 256 * MIB, KIB..=TIB)?;
         let settings = listener::Settings::new(&mut options)?;
@@ -74,11 +77,12 @@ impl Server {
 
         let _open = runtime.enter()?;
         let context = routes::Context { store: store.clone(), max_body, body_timeout: settings.idle_timeout };
-        let listener = url.map(|url| Listener::bind(url, settings, token.is_some(), runtime.runtime())).transpose()?;
+        let listener = url.map(|url| Listener::bind(url, settings, may_be_exposed, runtime.runtime())).transpose()?;
         let server = Arc::new(Self {
             store: store.clone(),
             router: routes::router(context),
             token,
+            may_be_exposed,
             max_body,
             buffered: PrioritySemaphore::new(max_buffered, metrics, "cluster_buffers"),
             answered: metrics.counter("ferry_cluster_http_requests_total", "Requests to embedded servers.", &[]),
@@ -95,6 +99,11 @@ impl Server {
 
     pub fn store(&self) -> Arc<dyn Backend> {
         self.store.clone()
+    }
+
+    /// Ferry cannot see who can reach the host's server, so it counts as a listener beyond loopback.
+    pub(super) fn check_mountable(&self) -> Result<()> {
+        if self.may_be_exposed { Ok(()) } else { Err(exposed("these routes are mounted on another server")) }
     }
 
     /// Copies the host's request. What is wrong with it is the fault of the host's client, and so gets a reply.
@@ -160,4 +169,10 @@ impl Server {
                 && aws_lc_rs::constant_time::verify_slices_are_equal(given.trim().as_bytes(), token.as_bytes()).is_ok()
         })
     }
+}
+
+fn exposed(why: impl std::fmt::Display) -> Error {
+    Error::invalid(format!(
+        "{why}, so anyone who can reach it could change the cluster; set option token, or allow_unauthenticated=true"
+    ))
 }

@@ -28,6 +28,7 @@ growable!(ferry_cluster_http_request, 56);
 /// Answers a request to the routes of a store that ferry_cluster_serve made. The request is copied. Even a malformed
 /// one completes with OK: send ferry_cluster_http_status and ferry_request_data as application/json. Ferry's clients
 /// watch with a long poll, which takes up to 5 seconds to complete. No poll waits for more than half of the timeout.
+/// The call gives INVALID unless the store has the option `token` or `allow_unauthenticated`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ferry_cluster_answer(
     cluster: *mut ferry_cluster,

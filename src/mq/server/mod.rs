@@ -75,13 +75,15 @@ impl Server {
         let linger = options.duration("linger", Duration::from_secs(1))?;
         let max_clients = options.count("max_clients", 4096, 1..=1 << 20)?;
         let max_unread = options.count("max_unread", 65536, 16..=1 << 24)?;
+        let may_be_exposed = options.flag("allow_unauthenticated", false)?;
         let settings = Settings::finish(options)?;
         let endpoint = Endpoint::parse(url)?;
         let _open = runtime.enter()?;
         let context = new_context()?;
         let mut socket = Socket::server(&context, settings.dead_after, linger)?;
-        let (url, claim) =
-            endpoint.bind(&mut socket, &context).map_err(|error| error.context(format_args!("binding {endpoint}")))?;
+        let (url, claim) = endpoint
+            .bind(&mut socket, &context, may_be_exposed)
+            .map_err(|error| error.context(format_args!("binding {endpoint}")))?;
         let gauges = Gauges::new(&runtime.runtime().metrics, "server");
         let clients = Clients::new(socket, settings, settings.intake(&gauges.bytes), max_clients, max_unread);
         let listener = Listener { _claim: claim, clients, _context: context };

@@ -61,9 +61,23 @@ impl Endpoint {
     }
 
     /// Returns the URL that was bound, and the claim on an `inproc` name.
-    pub fn bind(&self, socket: &mut Socket, context: &zmq::Context) -> Result<(String, Option<inproc::BoundName>)> {
+    pub fn bind(
+        &self,
+        socket: &mut Socket,
+        context: &zmq::Context,
+        may_be_exposed: bool,
+    ) -> Result<(String, Option<inproc::BoundName>)> {
         let address = match self {
-            Self::Tcp { host, port } => local_address(host, *port).map_or(self.to_string(), |ip| format!("tcp://{ip}")),
+            Self::Tcp { host, port } => {
+                let local = local_address(host, *port);
+                if !(may_be_exposed || local.is_some_and(|local| local.ip().to_canonical().is_loopback())) {
+                    return Err(Error::invalid(
+                        "it is not a loopback address, so anyone who can reach it could call every handler; \
+                         on a network that you trust, set option allow_unauthenticated=true",
+                    ));
+                }
+                local.map_or(self.to_string(), |ip| format!("tcp://{ip}"))
+            }
             Self::Ipc(path) => check_replaceable(path).map(|()| self.to_string())?,
             Self::Inproc(name) => {
                 socket.bind(inproc::ADDRESS)?;
@@ -101,7 +115,7 @@ fn is_host(host: &str) -> bool {
 /// The bundled libzmq binds addresses, but not names such as `localhost`.
 fn local_address(host: &str, port: u16) -> Option<SocketAddr> {
     if host == "*" || host.starts_with('[') {
-        return None;
+        return format!("{host}:{port}").parse().ok();
     }
     (host, port).to_socket_addrs().ok()?.find(SocketAddr::is_ipv4)
 }
