@@ -9,25 +9,31 @@
 import dataclasses
 import io
 import os
+import pickle
 import time
 import uuid
 import warnings
-from collections.abc import Iterator, Mapping
+import zipfile
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 from torch.distributed.checkpoint import filesystem
-from torch.distributed.checkpoint.planner import LoadPlan, LoadPlanner, SavePlan
+from torch.distributed.checkpoint.planner import LoadPlan, LoadPlanner, SavePlan, SavePlanner
+from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 
 from ._convert import StrPath as Path
 from ._convert import c_options, c_text, text_from
 from .binding import lib
-from .errors import ConflictError, FerryError, Status, check
+from .buffers import Buffer
+from .errors import ConflictError, FerryError, Status, check, error_for
 from .fs import Fs
 from .streams import Writer
 
 Options = Mapping[str, Any]
+
+_ZIP_MAGIC = b"PK\3\4"
 
 
 class FerryFileSystem(filesystem.FileSystemBase):
@@ -71,7 +77,7 @@ class FerryFileSystem(filesystem.FileSystemBase):
         else:
             raise ValueError(f"the mode is {mode!r}, but must be 'rb' or 'wb'")
 
-    def read_ranges(self, ranges: Mapping[tuple[str, int], bytearray]) -> None:
+    def read_ranges(self, ranges: Mapping[tuple[str, int], Buffer]) -> None:
         self.handle.read_ranges(
             (self._inside(path), offset, buffer) for (path, offset), buffer in ranges.items()
         ).check()
@@ -130,6 +136,18 @@ class _FencedFileSystem(FerryFileSystem):
     """PyTorch writes temporary metadata, removes the old and renames. Here one conditional write does all three."""
 
     replaces: str | None = None
+    #: What a stream last failed with, in whichever thread.
+    failure: Exception | None = None
+
+    @contextmanager
+    def create_stream(self, path: Path, mode: str) -> Iterator[io.IOBase]:
+        try:
+            with super().create_stream(path, mode) as stream:
+                yield stream
+        except Exception as error:
+            # torch.save hides a failed write behind an error of its own, about the archive's length.
+            self.failure = error.__context__ if isinstance(error.__context__, FerryError) else error
+            raise self.failure from None
 
     def _open_writer(self, path: Path, **options: object) -> Writer:
         if self.replaces is not None and str(path).endswith(".tmp"):
@@ -168,27 +186,38 @@ class FerryWriter(filesystem.FileSystemWriter):
 
         return [prefixed(rank, plan) for rank, plan in enumerate(plans, self._own_rank or 0)]
 
+    def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
+        """PyTorch drops the error of a thread that it started, and goes on without that thread's items."""
+        try:
+            written = super().write_data(plan, planner)
+            if missing := len(plan.items) - len(written.wait()):
+                raise self.fs.failure or RuntimeError(f"a thread of the save died, and {missing} items are missing")
+            return written
+        finally:
+            self.fs.failure = None
+
     def finish(self, metadata: Any, results: Any) -> None:
-        reader = FerryReader(self.path, self.fs.options)
-
-        def published() -> set[str]:
-            exists = self.fs.exists(self._get_metadata_path(self._own_rank))
-            return _shards_of(reader.read_metadata(rank=self._own_rank)) if exists else set()
-
-        def remove(shards: set[str]) -> None:
-            try:
-                for name in shards:
-                    reader.fs.rm_file(reader.fs.concat_path(self.path, name))
-            except OSError as error:
-                warnings.warn(f"shards that no checkpoint uses remain: {error}", stacklevel=3)
-
-        replaced = published()
+        own = {result.storage_data.relative_path for rank in results for result in rank}
+        name = self.fs._inside(self._get_metadata_path(self._own_rank))
+        replaced = set[str]()
+        with _warning_of_leftovers():
+            replaced = _shards_named_by(self.fs, name)
         try:
             super().finish(metadata, results)
         except ConflictError:
-            remove({result.storage_data.relative_path for rank in results for result in rank} - published())
+            with _warning_of_leftovers():
+                _remove(self.fs, own - _shards_named_by(self.fs, name))
             raise
-        remove(replaced - _shards_of(metadata))
+        with _warning_of_leftovers():
+            _remove(self.fs, replaced - own)
+
+
+@contextmanager
+def _warning_of_leftovers() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        warnings.warn(f"shards that no checkpoint uses remain: {error}", stacklevel=3)
 
 
 def prune(path: Path, options: Options | None = None, older_than: float = 86_400) -> list[str]:
@@ -197,21 +226,69 @@ def prune(path: Path, options: Options | None = None, older_than: float = 86_400
     A shard goes if no metadata names it, and it is older than `older_than` seconds or than the checkpoint's metadata. A
     FerryWriter that began before that metadata was written can no longer finish, so a save that can is never touched.
     """
-    reader = FerryReader(path, options)
-    times = {entry.name: entry.modified_ms for entry in reader.fs.handle.list(recursive=True)}
+    fs = FerryFileSystem(options)
+    fs.init_path(path)
+    times = {entry.name: entry.modified_ms for entry in fs.handle.list(recursive=True)}
     if others := [name for name in times if name.endswith(".metadata") and name != ".metadata"]:
         raise ValueError(f"{path} has metadata besides its own, such as {others[0]}, whose shards cannot be told apart")
     # Read after the listing, so that it names the shards of any save that has finished since.
-    used = _shards_of(reader.read_metadata()) if reader.fs.exists(reader.fs.concat_path(path, ".metadata")) else set()
+    used = _shards_named_by(fs, ".metadata")
     limit = max(times.get(".metadata", 0), (time.time() - older_than) * 1000)
     dead = sorted(name for name, at in times.items() if name.endswith(".distcp") and name not in used and at < limit)
-    for name in dead:
-        reader.fs.rm_file(reader.fs.concat_path(path, name))
+    _remove(fs, dead)
     return dead
 
 
-def _shards_of(metadata: Any) -> set[str]:
-    return {place.relative_path for place in metadata.storage_data.values()}
+def _remove(fs: FerryFileSystem, shards: Iterable[str]) -> None:
+    for name in shards:
+        fs.handle.remove(name).check()
+
+
+class _Inert:
+    """Stands for every class and function that a pickle names, and only keeps the state that it is given."""
+
+    state: Any = None
+
+    def __init__(self, *_: object, **__: object):
+        pass
+
+    def __setstate__(self, state: object) -> None:
+        self.state = state
+
+    __call__ = __setitem__ = append = extend = add = __init__
+
+
+class _InertUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> type[_Inert]:
+        return _Inert
+
+
+def _shards_named_by(fs: FerryFileSystem, name: str) -> set[str]:
+    """Anyone who can write to the folder could have made the metadata, so nothing that it names is run."""
+    try:
+        with fs.handle.reader(name) as reader:
+            data = reader.readall()
+    except FileNotFoundError:
+        return set()
+    try:
+        places = _InertUnpickler(io.BytesIO(data)).load().state["storage_data"].values()
+        return {shard for place in places if (shard := place.state["relative_path"]).endswith(".distcp")}
+    except Exception as error:
+        raise error_for(Status.CORRUPT, f"{fs.root}{name} is not the metadata of a checkpoint") from error
+
+
+def _verify(item: io.BytesIO, url: str, offset: int) -> None:
+    """torch.save makes a zip archive with a CRC-32 for each record, unless told not to, and torch.load ignores them."""
+    if item.read(len(_ZIP_MAGIC)) != _ZIP_MAGIC:
+        return
+    try:
+        with zipfile.ZipFile(item) as archive:
+            for record in filter(lambda record: record.CRC, archive.infolist()):
+                with archive.open(record) as content:
+                    while content.read(1 << 18):
+                        pass
+    except Exception as error:
+        raise error_for(Status.CORRUPT, f"{url}: the item at byte {offset} is damaged: {error}") from error
 
 
 class FerryReader(filesystem.FileSystemReader):
@@ -223,7 +300,7 @@ class FerryReader(filesystem.FileSystemReader):
         super().__init__(path)
         self.fs, self.batch_bytes = FerryFileSystem(options), batch_bytes
         self.path = self.fs.init_path(path)
-        self._fetched: dict[tuple[str, int], bytearray] = {}
+        self._fetched: dict[tuple[str, int], io.BytesIO] = {}
 
     def _key(self, place: Any) -> tuple[str, int]:
         return self.fs.concat_path(self.path, place.relative_path), place.offset
@@ -233,10 +310,12 @@ class FerryReader(filesystem.FileSystemReader):
         start, held = 0, 0
         for end, item in enumerate(items, 1):
             place = self.storage_data[item.storage_index]
-            self._fetched[self._key(place)] = bytearray(place.length)
+            self._fetched[self._key(place)] = io.BytesIO(bytes(place.length))
             held += place.length
             if held >= self.batch_bytes or end == len(items):
-                self.fs.read_ranges(self._fetched)
+                self.fs.read_ranges({key: content.getbuffer() for key, content in self._fetched.items()})
+                for key, content in self._fetched.items():
+                    _verify(content, *key)
                 super().read_data(dataclasses.replace(plan, items=items[start:end]), planner).wait()
                 start, held, self._fetched = end, 0, {}
         done: Future[None] = Future()
@@ -244,4 +323,5 @@ class FerryReader(filesystem.FileSystemReader):
         return done
 
     def _slice_file(self, file: Any, place: Any) -> io.BytesIO:
-        return io.BytesIO(self._fetched[self._key(place)])
+        """Unlike a bytearray, a BytesIO shares its memory with another, so an item is not copied here."""
+        return io.BytesIO(self._fetched[self._key(place)].getvalue())

@@ -1,13 +1,15 @@
-"""Real torch.distributed.checkpoint through ferry.dcp and the example, beside real s3torchconnector."""
+"""Real torch.distributed.checkpoint through ferry.dcp, beside real s3torchconnector."""
 
 import json
+import os
+import pickle
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
-from support import LIBRARY, ROOT, pytorch
+from support import LIBRARY, pytorch
 from support.processes import run
 
 pytestmark = pytest.mark.engines
@@ -26,7 +28,7 @@ def job(minio, tmp_path):
     """Runs steps of dcp_peer.py in a group of processes."""
     packages = pytorch.packages("s3torchconnector", "--no-deps", "--only-binary=s3torchconnectorclient", *PACKAGES)
     env = minio.client_env | {
-        "PYTHONPATH": pytorch.path_with_ferry(ROOT / "examples" / "python", packages),
+        "PYTHONPATH": pytorch.path_with_ferry(packages),
         "FERRY_LIBRARY": LIBRARY,
         "GLOO_SOCKET_IFNAME": "lo",
         "OMP_NUM_THREADS": 1,
@@ -55,9 +57,29 @@ def test_each_reads_what_the_other_wrote_under_the_same_names(job, bucket, direc
     job(3, steps("load", [("ferry", "theirs"), ("s3torchconnector", "ours"), ("ferry", "ours")]))
 
 
-def test_the_example_and_the_package_read_each_other(job, bucket):
-    pairs = [("save", "example", 0), ("load", "ferry", 0), ("save", "ferry", 1), ("load", "example", 1)]
-    job(1, [[action, library, f"s3://{bucket}/run", seed, {}] for action, library, seed in pairs])
+def test_a_failure_in_any_thread_fails_the_save_and_leaves_the_old_checkpoint(job, tmp_path):
+    steps = [("save", 1), ("fill_the_disk", 2), ("load", 1)]
+    job(2, [[action, "ferry", f"file://{tmp_path}/run", seed, {}] for action, seed in steps])
+
+
+@pytest.mark.parametrize("library", ["ferry", "s3torchconnector"])
+def test_a_damaged_shard_is_refused_whoever_wrote_it(job, bucket, library):
+    job(1, [[action, library, f"s3://{bucket}/run", 1, {}] for action in ("save", "damage")])
+
+
+def test_a_save_or_a_prune_runs_nothing_that_the_old_metadata_names(job, tmp_path):
+    class Maker:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "made"),)
+
+    (folder := tmp_path / "run").mkdir()
+    (folder / ".metadata").write_bytes(pickle.dumps(Maker()))
+    (folder / "__0_0.distcp").write_bytes(b"unknown")
+    with pytest.raises(AssertionError, match="CORRUPT.*not the metadata of a checkpoint"):
+        job(1, [["prune", "ferry", f"file://{folder}", 1, {"older_than": -60}]])
+    assert not (tmp_path / "made").exists() and (folder / "__0_0.distcp").exists()
+    job(1, [[action, "ferry", f"file://{folder}", 1, {}] for action in ("save", "load")])
+    assert not (tmp_path / "made").exists()
 
 
 def test_an_overwrite_is_atomic_and_removes_the_old_shards(job, bucket, direct):
