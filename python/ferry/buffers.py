@@ -1,6 +1,7 @@
 """The caller's memory as spans, with no copy."""
 
 import re
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from .binding import ffi, lib
@@ -17,6 +18,13 @@ class Span(NamedTuple):
 #: A bytes-like object, a NumPy array, a PyTorch tensor, a CUDA array or a Span, or a list of those.
 Buffer = Any
 
+# Marks a type such as bfloat16, for which the buffer protocol has no name.
+_ADDED_TO_NUMPY = 2
+
+
+def pieces(buffer: Buffer) -> Sequence[Buffer]:
+    return buffer if isinstance(buffer, list | tuple) and not isinstance(buffer, Span) else [buffer]
+
 
 class Borrowed:
     """The memory of one request, and all else that its arguments point at."""
@@ -30,7 +38,7 @@ class Borrowed:
         return owner
 
     def spans(self, buffer: Buffer) -> tuple[Any, int]:
-        parts = buffer if isinstance(buffer, list | tuple) and not isinstance(buffer, Span) else [buffer]
+        parts = pieces(buffer)
         return self.keep(ffi.new("ferry_span[]", [self._span(part) for part in parts])), len(parts)
 
     def _span(self, buffer: Buffer) -> tuple[Any, int, int, int]:
@@ -41,6 +49,8 @@ class Borrowed:
         elif hasattr(buffer, "__cuda_array_interface__"):
             span = self._cuda_array(buffer)
         else:
+            if getattr(getattr(buffer, "dtype", None), "isbuiltin", None) == _ADDED_TO_NUMPY:
+                buffer = buffer.view(f"u{buffer.itemsize}")
             # The view also keeps a bytearray from moving, and an mmap from closing.
             view = memoryview(buffer)
             if "O" in view.format and "O" in re.sub(":.*?:", "", view.format):
@@ -54,7 +64,12 @@ class Borrowed:
         if tensor.device.type not in ("cpu", "cuda") or type(tensor).__name__ == "DTensor":
             raise ValueError(f"a {type(tensor).__name__} on {tensor.device} has no memory that Ferry can reach")
         self._check(tensor.is_contiguous(), False)
-        self.keep((tensor, tensor.untyped_storage()))
+        if tensor.is_conj() or tensor.is_neg():
+            raise ValueError("the tensor's memory does not hold its values: use resolve_conj() or resolve_neg()")
+        _, storage = self.keep((tensor, tensor.untyped_storage()))
+        end = tensor.storage_offset() * tensor.element_size() + tensor.nbytes
+        if tensor.nbytes and (storage.nbytes() < end or not storage.data_ptr()):
+            raise ValueError("the tensor's storage has been freed or shrunk")
         if tensor.is_cuda:
             import torch
 

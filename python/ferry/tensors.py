@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Unpack
 
 from ._convert import FORGET, c_text, c_user, text_from, user_value
 from .binding import NULL, ffi, lib
-from .buffers import Borrowed, Buffer
+from .buffers import Borrowed, Buffer, pieces
 from .errors import check
 from .fs import Fs
 from .request import Request, Settings
@@ -15,6 +15,7 @@ from .runtime import Handle
 DTYPES = {
     **{"bool": "BOOL", "bfloat16": "BF16", "complex64": "C64"},
     **{"float8_e4m3fn": "F8_E4M3", "float8_e5m2": "F8_E5M2", "float8_e8m0fnu": "F8_E8M0"},
+    **{"float8_e4m3fnuz": "F8_E4M3FNUZ", "float8_e5m2fnuz": "F8_E5M2FNUZ", "float4_e2m1fn_x2": "F4"},
     **{f"float{bits}": f"F{bits}" for bits in (16, 32, 64)},
     **{f"{kind}{bits}": f"{kind[0].upper()}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)},
 }
@@ -24,6 +25,11 @@ class TensorInfo(NamedTuple):
     dtype: str
     shape: tuple[int, ...]
     size: int
+
+    @property
+    def array_shape(self) -> tuple[int, ...]:
+        """The shape of an array that holds it. One of F4 has two values in each position of its last dimension."""
+        return (*self.shape[:-1], self.shape[-1] // 2) if self.dtype == "F4" else self.shape
 
 
 class Slice(NamedTuple):
@@ -36,18 +42,38 @@ class Slice(NamedTuple):
     length: int = 0
 
 
+def _dtype_of(tensor: Any) -> str | None:
+    return DTYPES.get(str(getattr(tensor, "dtype", None)).removeprefix("torch."))
+
+
+def _check_fit(name: str, stored: TensorInfo, value: Buffer | Slice) -> None:
+    """Plain bytes take any type, and a flat buffer any shape. The library checks the size."""
+    tensor, expected = value.tensor if isinstance(value, Slice) else value, list(stored.array_shape)
+    for piece in pieces(tensor):
+        if hasattr(piece, "dtype") and _dtype_of(piece) not in ("U8", stored.dtype):
+            raise TypeError(f"{name} is {stored.dtype}, but its buffer is {piece.dtype}")
+    if _dtype_of(tensor) != stored.dtype or len(shape := tuple(tensor.shape)) < 2:
+        return
+    if isinstance(value, Slice) and (dim := value.dim % len(shape)) < len(expected):
+        expected[dim] = shape[dim]
+    if [length for length in shape if length != 1] != [length for length in expected if length != 1]:
+        raise ValueError(f"{name} has the shape {stored.array_shape}, but its buffer {shape}")
+
+
 def _c_tensors(tensors: Mapping[str, Buffer | Slice], borrowed: Borrowed) -> list[Any]:
     rows = []
     for name, value in tensors.items():
         tensor = value.tensor if isinstance(value, Slice) else value
-        shape, part, dtype = list(getattr(tensor, "shape", ())), (0, 0, 0, 0), None
-        if isinstance(value, Slice):
-            part = (1, value.dim % len(shape), value.start, value.start + shape[value.dim])
-            shape[value.dim] = value.length
-        if not borrowed.writable:
+        shape, part, dtype = list(getattr(tensor, "shape", ())), (0, 0, 0, 0), _dtype_of(tensor)
+        if not (dtype or borrowed.writable):
             given = getattr(tensor, "dtype", type(tensor).__name__)
-            if not (dtype := DTYPES.get(str(given).removeprefix("torch."))):
-                raise TypeError(f"{name} is of the type {given}, which safetensors does not have")
+            raise TypeError(f"{name} is of the type {given}, which safetensors does not have")
+        packing = [2 if dtype == "F4" and dim == len(shape) - 1 else 1 for dim in range(len(shape))]
+        if isinstance(value, Slice):
+            start, stop = value.start, value.start + shape[value.dim]
+            part = (1, value.dim % len(shape), start * packing[value.dim], stop * packing[value.dim])
+            shape[value.dim] = value.length
+        shape = [length * values for length, values in zip(shape, packing, strict=True)]
         rows.append(
             (c_text(name), part, *borrowed.spans(tensor), c_text(dtype), ffi.new("uint64_t[]", shape), len(shape))
         )
@@ -90,12 +116,11 @@ class Tensors(Handle, Mapping[str, TensorInfo]):
         on_ready: Callable[[str], object] | None = None,
         **settings: Unpack[Settings],
     ) -> Request:
-        """Earlier ones first. `on_ready` gets each name on one of Ferry's threads. No type is converted."""
+        """Earlier ones first. `on_ready` gets each name on one of Ferry's threads. Nothing is converted."""
         borrowed, names = Borrowed(writable=True), list(tensors)
         for name, value in tensors.items():
-            given = str(getattr(value.tensor if isinstance(value, Slice) else value, "dtype", "uint8"))
-            if name in self and DTYPES.get(given.removeprefix("torch.")) not in ("U8", self[name].dtype):
-                raise TypeError(f"{name} is {self[name].dtype}, but its buffer is {given}")
+            if name in self:
+                _check_fit(name, self[name], value)
         rows, callback = _c_tensors(tensors, borrowed), (NULL, NULL, NULL)
         if on_ready:
             callback = _ON_READY, c_user(lambda index: (on_ready(names[index]), None)[1]), FORGET

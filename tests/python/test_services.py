@@ -98,6 +98,35 @@ def test_a_checkpoint_is_saved_by_rows_and_loaded_by_columns(fs):
             tensors.load({"w": np.zeros((6, 8), np.int32)})
 
 
+@pytest.fixture
+def grids(fs):
+    checkpoint, grid = ferry.Checkpoint(fs), np.arange(12).reshape(3, 4)
+    generation = checkpoint.begin().text
+    checkpoint.save(generation, {"w": grid.astype(np.float32), "bytes": grid.astype(np.uint8)}).check()
+    checkpoint.commit(generation).check()
+    return ferry.Tensors(fs)
+
+
+@pytest.mark.parametrize(
+    ("name", "buffer", "error", "cause"),
+    [
+        ("w", np.zeros((4, 3), np.float32), ValueError, r"w has the shape \(3, 4\), but its buffer \(4, 3\)"),
+        ("bytes", np.zeros((2, 6), np.uint8), ValueError, "shape"),
+        ("w", ferry.Slice(np.zeros((2, 2, 2), np.float32), dim=0, start=0), ValueError, "shape"),
+        ("w", [np.zeros(6, np.float32), np.zeros(6, np.int32)], TypeError, "w is F32, but its buffer is int32"),
+    ],
+)
+def test_a_load_refuses_a_buffer_that_would_hold_other_values(grids, name, buffer, error, cause):
+    with pytest.raises(error, match=cause):
+        grids.load({name: buffer})
+
+
+def test_a_load_takes_flat_buffers_and_plain_bytes(grids):
+    for buffer in np.zeros(12, np.float32), np.zeros((1, 3, 4), np.float32), np.zeros((3, 16), np.uint8), bytearray(48):
+        grids.load({"w": buffer}).check()
+        assert bytes(buffer) == np.arange(12, dtype=np.float32).tobytes()
+
+
 def test_the_queue(runtime, caplog):
     def refuse():
         raise ferry.DeniedError("not for you")

@@ -1,0 +1,71 @@
+"""Run by an interpreter that has PyTorch: torch_cases.py CASE FOLDER."""
+
+import sys
+import unittest
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import safetensors.torch
+import torch
+
+import ferry
+
+raises = unittest.TestCase().assertRaisesRegex
+
+
+def saved(fs, tensors):
+    checkpoint = ferry.Checkpoint(fs)
+    generation = checkpoint.begin().text
+    checkpoint.save(generation, tensors).check()
+    checkpoint.commit(generation).check()
+    return ferry.Tensors(fs)
+
+
+def lazy_views(fs, _):
+    values = torch.tensor([1 + 2j])
+    for view in values.conj(), values.conj().imag:
+        with raises(ValueError, "resolve_conj"):
+            saved(fs, {"x": view})
+    with raises(ValueError, "resolve_conj"):
+        saved(fs, {"x": values}).load({"x": torch.zeros_like(values).conj()})
+
+
+def freed_storage(fs, _):
+    for size in 0, 1 << 10:
+        whole = torch.ones(1 << 22)
+        view = whole[1 << 20 :]
+        whole.untyped_storage().resize_(size)
+        with raises(ValueError, "storage"):
+            fs.write("x", view).check()
+    fs.write("x", whole[:0]).check()
+
+
+def every_type(fs, folder):
+    names = "bool uint8 int8 uint16 int16 uint32 int32 uint64 int64 float16 bfloat16 float32 float64 complex64"
+    names += " float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz float8_e8m0fnu float4_e2m1fn_x2"
+    raw = (torch.arange(48) % 3 == 0).to(torch.uint8).reshape(3, 16)
+    tensors = {name: raw.clone().view(getattr(torch, name)) for name in names.split()}
+    saved(fs, tensors)
+    theirs = safetensors.torch.load_file(next(folder.rglob("*.safetensors")))
+    safetensors.torch.save_file(tensors, folder / "theirs.safetensors")
+    file = ferry.Tensors(fs, "theirs.safetensors")
+    ours = {name: torch.empty(file[name].array_shape, dtype=tensor.dtype) for name, tensor in tensors.items()}
+    file.load(ours).check()
+    for name, tensor in tensors.items():
+        for loaded in ours[name], theirs[name]:
+            assert loaded.dtype == tensor.dtype and torch.equal(loaded.view(torch.uint8), raw), name
+    columns = torch.zeros(3, 5, dtype=torch.uint8)
+    file.load({"float4_e2m1fn_x2": ferry.Slice(columns.view(torch.float4_e2m1fn_x2), dim=1, start=2)}).check()
+    assert torch.equal(columns, raw[:, 2:7])
+
+
+def types_that_extend_numpy(fs, _):
+    names = "bfloat16", "float8_e4m3fnuz", "float8_e5m2"
+    arrays = {name: np.arange(6).reshape(2, 3).astype(getattr(ml_dtypes, name)) for name in names}
+    loaded = {name: np.zeros_like(array) for name, array in arrays.items()}
+    saved(fs, arrays).load(loaded).check()
+    assert all(np.array_equal(loaded[name], arrays[name]) for name in names)
+
+
+globals()[sys.argv[1]](ferry.Fs(sys.argv[2]), Path(sys.argv[2]))
