@@ -4,14 +4,14 @@ import asyncio
 import contextlib
 import math
 import time
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Coroutine, Generator
 from concurrent.futures import Future
 from typing import Any, NamedTuple, Self, TypedDict, Unpack
 
 from ._convert import c_user, forget, user_value
 from .binding import NULL, ffi, lib
 from .buffers import Borrowed
-from .errors import Status, check, error_for
+from .errors import FerryError, Status, check, error_for
 
 # Python handles a signal only between calls, so a wait is made of short ones.
 _WAIT_STEP_MS = 50
@@ -80,10 +80,13 @@ _ON_DONE = ffi.callback("ferry_done_fn", _call_once)
 _in_use: dict[object, object] = {}
 
 
-class Request:
+class Request(Coroutine[Any, None, "Request"]):
     """It keeps its buffers and its handle alive until it completes, even if nothing refers to it.
 
     Its results wait for completion. `await request` waits too, and gives the request.
+
+    It is a coroutine, and not just awaitable, because asyncio tells nothing else of a task that is cancelled before its
+    first step.
     """
 
     _c: Any = NULL
@@ -102,6 +105,8 @@ class Request:
         self._token = object()
         _in_use[self._token] = handle, borrowed
         self._futures: dict[str, Future[None]] = {}
+        self._waits: dict[object, Generator[Any, None, Request]] = {}
+        self._fills_buffers = borrowed is not None and borrowed.writable
         try:
             check(function(handle._c, *arguments, submit, out))
         finally:
@@ -143,8 +148,14 @@ class Request:
                 return status
 
     def check(self) -> Self:
-        """Waits, and raises the error of the first item that failed."""
-        if (outcome := self.wait()) != Status.OK:
+        """Waits, and raises the error of the first item that failed. Once it raises, no buffer is written to."""
+        try:
+            outcome = self.wait()
+        except BaseException as error:
+            if self._fills_buffers and not isinstance(error, FerryError):
+                self.close()
+            raise
+        if outcome != Status.OK:
             failures = zip(self.statuses, self.errors, strict=True)
             raise error_for(*next((failure for failure in failures if failure[0] != Status.OK), (outcome, "")))
         return self
@@ -183,6 +194,28 @@ class Request:
                     yield from finished.wait().__await__()
             raise
         return self
+
+    def send(self, value: None) -> Any:
+        return self._step(None)
+
+    def throw(self, error: Any, value: Any = None, traceback: Any = None) -> Any:
+        return self._step(error if value is None else value)
+
+    def close(self) -> None:
+        """Cancels it, and returns when its buffers are free."""
+        self.cancel()
+        self.wait()
+
+    def _step(self, error: BaseException | None) -> Any:
+        """Each task that runs this request has a wait of its own."""
+        task = asyncio.current_task()
+        if (wait := self._waits.pop(task, None)) is None:
+            wait = self.__await__()
+            if error is not None:
+                next(wait)
+        awaited = next(wait) if error is None else wait.throw(error)
+        self._waits[task] = wait
+        return awaited
 
     def _each(self, function: Any) -> list[Any]:
         self.wait()

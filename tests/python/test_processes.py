@@ -35,6 +35,21 @@ except KeyboardInterrupt:
     assert program(source) == "interrupted False\n"
 
 
+def test_when_check_raises_for_ctrl_c_its_buffers_are_no_longer_written(program):
+    source = """
+import os, signal, threading
+signal.signal(signal.SIGINT, signal.default_int_handler)
+kv = slow()
+for request in kv.get({"a": bytearray(4)}), kv.put({"b": b"kept"}):
+    try:
+        threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGINT]).start()
+        request.check()
+    except KeyboardInterrupt:
+        print(request.wait(0).name)
+"""
+    assert program(source) == "CANCELLED\nPENDING\n"
+
+
 def test_exit_with_requests_callbacks_and_daemon_threads_under_way(program):
     source = """
 import sys, threading

@@ -114,6 +114,32 @@ def test_await_gives_the_request_and_a_cancelled_task_frees_its_buffers(kv, slow
     asyncio.run(main())
 
 
+def test_a_wait_that_is_cancelled_before_it_begins_frees_the_buffers_too(slow_kv):
+    async def main():
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(request := slow_kv.get({"a": (room := bytearray(4))}), 0)
+        assert request.wait(0) == Status.CANCELLED
+        room.extend(b"free")
+        tasks = [asyncio.ensure_future(request := slow_kv.get({"b": bytearray(4)})), asyncio.ensure_future(request)]
+        tasks[0].cancel()
+        await asyncio.wait(tasks, timeout=30)
+        assert tasks[0].cancelled() and tasks[1].result().wait(0) == Status.CANCELLED
+
+    asyncio.run(main())
+
+
+def test_asyncio_wait_refuses_a_request_at_once_and_takes_its_task(slow, slow_kv):
+    async def main():
+        request = slow_kv.get({"a": (room := bytearray(4))})
+        with pytest.raises(TypeError, match="use tasks"):
+            await asyncio.wait([request], timeout=1)
+        threading.Timer(0.1, slow.answer, [b"late"]).start()
+        [done], _ = await asyncio.wait([asyncio.create_task(request)])
+        assert done.result() is request and room == b"late"
+
+    asyncio.run(main())
+
+
 def test_the_log_goes_through_logging(caplog):
     caplog.set_level(logging.DEBUG, "ferry")
     with ferry.Runtime() as runtime:
