@@ -34,6 +34,9 @@ const ALIASES: [(&str, Scheme); 7] = [
     ("abfs", Scheme::Abfss),
 ];
 
+/// How the names of query parameters that hold secrets end.
+const SECRET_PARAMETERS: [&str; 8] = ["password", "pass", "pwd", "secret", "token", "key", "sig", "signature"];
+
 impl Scheme {
     pub fn name(self) -> &'static str {
         SCHEMES.iter().find(|(_, scheme)| *scheme == self).map_or("", |(name, _)| name)
@@ -67,9 +70,12 @@ impl Location {
         let Some(scheme) = find(&SCHEMES).or(find(&ALIASES)) else {
             let known: Vec<_> =
                 SCHEMES.iter().map(|(name, _)| name).chain(others).map(|name| format!("{name}://")).collect();
-            let shown = if name.is_empty() { "has no scheme".to_owned() } else { format!("has the scheme '{name}'") };
+            // Other text before `://` may hold a password.
+            let is_scheme = !name.is_empty() && name.chars().all(|c| c.is_ascii_alphanumeric() || "+-. ".contains(c));
+            let shown = if is_scheme { format!("has the scheme '{name}'") } else { "has no scheme".to_owned() };
             return Err(Error::invalid(format!("the URL {shown}, but must start with one of {}", known.join(", "))));
         };
+        check_no_secret(rest)?;
         let (authority, path) = rest.split_once('/').unwrap_or((rest, ""));
         // With one `@`, an Azure URL has a container that is named anonymous.
         let is_azure = matches!(scheme, Scheme::Azure | Scheme::Abfss);
@@ -105,6 +111,16 @@ impl Location {
         let (container, host) = self.bucket.split_once('@').unwrap_or((&self.bucket, ""));
         (container, host.split('.').next().unwrap_or_default())
     }
+}
+
+/// A query is part of the name, so a secret in one would go into every error, and into the names of objects.
+fn check_no_secret(rest: &str) -> Result<()> {
+    let query = rest.split_once('?').unwrap_or_default().1.to_ascii_lowercase();
+    let mut names = query.split('&').filter_map(|pair| Some(pair.split_once('=')?.0));
+    if names.any(|name| SECRET_PARAMETERS.iter().any(|secret| name.ends_with(secret))) {
+        return Err(Error::invalid("the URL has a query with a secret in it; secrets go in options"));
+    }
+    Ok(())
 }
 
 /// `az://container` leaves the account to the environment.

@@ -28,8 +28,11 @@ impl ValkeyUrl {
         // A lone word is a password, as for valkey-cli.
         let (username, password) = login.split_once(':').unwrap_or(("", login));
         let decode = |text: &str| (!text.is_empty()).then(|| percent_decode_str(text).collect());
-        if place.contains(['?', '#']) {
-            return Err(Error::invalid("the URL has a query or a fragment; settings go in options"));
+        // After `?password=`, an `@` is in the password, and what follows it is no host.
+        if place.contains(['?', '#']) || login.split_once('?').is_some_and(|(_, query)| query.contains('=')) {
+            return Err(Error::invalid(
+                "the URL has a query or a fragment; settings go in options, and a password's '?' is written %3F",
+            ));
         }
         let (hosts, db) = place.split_once('/').unwrap_or((place, ""));
         let db = if db.is_empty() { Ok(0) } else { db.parse() }
