@@ -8,6 +8,7 @@ use crate::codes::{FERRY_INVALID, FERRY_NOT_FOUND};
 use crate::error::{Error, Result, at};
 use crate::library::{Fs, Kv};
 use crate::options_file::{self, Setting};
+use crate::units::{ambiguity, parse_duration, parse_size};
 
 // A server's options file serves every command, so each handle gets only the options that it takes.
 const OF_RUNTIME: &str = "io_threads callback_threads file_threads max_requests max_descriptors memory_budget \
@@ -71,8 +72,16 @@ pub struct Target {
 impl Target {
     pub fn new(text: &str, options: Options) -> Result<Self> {
         let (scheme, rest) = match text.split_once("://") {
-            Some((scheme, rest)) => (scheme.to_ascii_lowercase(), rest.to_owned()),
-            None => ("file".to_owned(), absolute(text)?),
+            Some((scheme, rest)) if scheme.chars().all(|c| c.is_ascii_alphanumeric() || "+-.".contains(c)) => {
+                (scheme.to_ascii_lowercase(), rest.to_owned())
+            }
+            None if !is_mistyped_url(text) => ("file".to_owned(), absolute(text)?),
+            // The text is not repeated, because it may hold a password.
+            _ => {
+                return Err(Error::invalid(
+                    "a URL starts with its scheme and ://; a path that looks like one, with ./",
+                ));
+            }
         };
         let kind = match &*scheme {
             "cache" => Kind::Cache,
@@ -83,10 +92,35 @@ impl Target {
         Ok(Self { kind, scheme, rest, options })
     }
 
-    /// Without any password.
+    /// Only the parts that are known to hold no password.
     pub fn shown(&self) -> String {
-        let has_user = self.kind == Kind::Valkey || self.rest.split('/').next().is_some_and(|host| host.contains(':'));
-        format!("{}://{}", self.scheme, self.rest.rsplit_once('@').filter(|_| has_user).map_or(&*self.rest, |it| it.1))
+        let is_number = |text: &str| text.parse::<u16>().is_ok();
+        let is_host = |text: &str| {
+            let host = text.rsplit_once(':').filter(|(_, port)| is_number(port)).map_or(text, |it| it.0);
+            let marks = if host.starts_with('[') { "[]:." } else { "-._$" };
+            !host.is_empty() && host.chars().all(|c| c.is_ascii_alphanumeric() || marks.contains(c))
+        };
+        let (rest, query) = self.rest.split_at(self.rest.find('?').unwrap_or(self.rest.len()));
+        let (rest, query) = if query.contains('=') { (rest, "?...") } else { (&*self.rest, "") };
+        let known = match self.kind {
+            Kind::Cache | Kind::Local => Some(rest).filter(|rest| rest.starts_with('/')),
+            Kind::Valkey => rest.rsplit('@').next().filter(|place| {
+                let (hosts, db) = place.split_once('/').unwrap_or((place, ""));
+                query.is_empty() && hosts.split(',').all(is_host) && (db.is_empty() || is_number(db))
+            }),
+            Kind::Objects => Some(rest).filter(|rest| {
+                let authority = rest.split('/').next().unwrap_or_default().trim_start_matches("anonymous@");
+                let is_azure = ["az", "abfs", "wasb"].iter().any(|start| self.scheme.starts_with(start));
+                authority.splitn(1 + usize::from(is_azure), '@').all(is_host)
+            }),
+        };
+        format!("{}://{}", self.scheme, known.map_or("...".to_owned(), |known| format!("{known}{query}")))
+    }
+
+    /// For a command on chunks, to which a cache's folder means the cache and not its one file.
+    pub fn of_chunks(self) -> Self {
+        let is_cache = self.path().is_some_and(|path| path.join(CACHE_FILE).is_file());
+        if is_cache { Self { kind: Kind::Cache, scheme: "cache".to_owned(), ..self } } else { self }
     }
 
     pub fn has_only_keys(&self) -> bool {
@@ -193,10 +227,29 @@ impl Target {
         if self.is_absent() {
             return Err(self.nothing_there());
         }
-        match self.kind {
-            Kind::Cache => self.without_tiers().without("max_bytes resize ttl").with("touch", false).open_kv(),
-            _ => self.without_tiers().open_kv(),
+        self.as_found().open_kv()
+    }
+
+    /// The same, with these of its tiers in front of it.
+    pub fn inspect_behind(&self, tiers: &[(String, Self)]) -> Result<Kv> {
+        let mut stack = self.as_found();
+        for (name, tier) in tiers {
+            stack = stack.with(&format!("tier.{name}"), tier.url());
+            let named = |setting: Setting| Setting { name: format!("tier.{name}.{}", setting.name), ..setting };
+            stack.options.0.extend(tier.as_found().options.0.into_iter().map(named));
         }
+        stack.open_kv()
+    }
+
+    fn as_found(&self) -> Self {
+        match self.kind {
+            Kind::Cache => self.without_tiers().without("max_bytes resize ttl").with("touch", false),
+            _ => self.without_tiers(),
+        }
+    }
+
+    fn url(&self) -> String {
+        format!("{}://{}", self.scheme, self.rest)
     }
 
     pub fn open_fs(&self) -> Result<Fs> {
@@ -206,8 +259,7 @@ impl Target {
     fn open<T>(&self, open: fn(&[String], &str, &[String]) -> Result<T>, is_foreign: fn(&str) -> bool) -> Result<T> {
         let of_runtime = self.options.filter(|name| is_in(OF_RUNTIME, name));
         let own = self.options.filter(|name| !is_in(OF_RUNTIME, name) && !is_foreign(name));
-        let url = format!("{}://{}", self.scheme, self.rest);
-        open(&of_runtime.pairs(), &url, &own.pairs()).map_err(|error| self.locate(error))
+        open(&of_runtime.pairs(), &self.url(), &own.pairs()).map_err(|error| self.locate(error))
     }
 
     fn locate(&self, error: Error) -> Error {
@@ -217,6 +269,13 @@ impl Target {
     pub fn nothing_there(&self) -> Error {
         Error::new(FERRY_NOT_FOUND, format!("there is nothing at {}", self.shown()))
     }
+}
+
+/// Such as `s3:/bucket` or `user:password@host`, unless there is a file of that name.
+fn is_mistyped_url(text: &str) -> bool {
+    let lacks_a_slash = text.split_once(":/").is_some_and(|(scheme, _)| !scheme.contains('/'));
+    let has_login = text.split_once(':').is_some_and(|(_, rest)| rest.contains('@')) || text.contains("password=");
+    (lacks_a_slash || has_login) && !text.starts_with(['/', '.']) && !Path::new(text).exists()
 }
 
 /// The library takes no `..`, so the folders that exist are resolved. The last name stays, since it may be a link.
@@ -231,9 +290,10 @@ fn absolute(text: &str) -> Result<String> {
 }
 
 pub fn size(text: &str) -> std::result::Result<u64, &'static str> {
-    crate::units::parse_size(text.trim()).ok_or("it must be a size, such as 500MiB or 2TB")
+    parse_size(text.trim()).ok_or(ambiguity(text.trim()).unwrap_or("it must be a size, such as 500MiB or 2TB"))
 }
 
 pub fn duration(text: &str) -> std::result::Result<std::time::Duration, &'static str> {
-    crate::units::parse_duration(text.trim()).ok_or("it must be a duration, such as 30min, 12h or 7d")
+    parse_duration(text.trim())
+        .ok_or(ambiguity(text.trim()).unwrap_or("it must be a duration, such as 30min, 12h or 7d"))
 }

@@ -27,10 +27,16 @@ pub fn parse_size(text: &str) -> Option<u64> {
     scaled(text, &BINARY).or_else(|| scaled(text, &DECIMAL))
 }
 
-/// `250ms`, `1.5s` or `2 min`. Only zero may come without a unit.
+/// `250ms`, `1.5s` or `2 min`. Only zero may come without a unit, and `1M` is refused.
 pub fn parse_duration(text: &str) -> Option<Duration> {
     let micros = if text == "0" { 0 } else { scaled(text, &MICROS)? };
-    Some(Duration::from_micros(micros)).filter(|duration| *duration <= LONGEST)
+    Some(Duration::from_micros(micros)).filter(|duration| *duration <= LONGEST && ambiguity(text).is_none())
+}
+
+/// Why an amount has no one meaning, in words that follow it in an error.
+pub fn ambiguity(text: &str) -> Option<&'static str> {
+    let why = "a bare M is ambiguous: for minutes or months write min or d, and for a size MB or MiB";
+    (text.ends_with('M') && scaled(text, &[("M", 0)]).is_some()).then_some(why)
 }
 
 pub fn format_size(bytes: u64) -> String {
@@ -76,10 +82,10 @@ mod tests {
 
     #[test]
     fn durations() {
-        for (text, ms) in [("250ms", 250), ("1.5 S", 1500), ("2min", 120_000), ("0", 0)] {
+        for (text, ms) in [("250ms", 250), ("1.5 S", 1500), ("2min", 120_000), ("2m", 120_000), ("0", 0)] {
             assert_eq!(parse_duration(text), Some(Duration::from_millis(ms)), "{text}");
         }
-        for text in ["", "5", "-1s", "1s500ms", "99999d"] {
+        for text in ["", "5", "-1s", "1s500ms", "99999d", "1M", "1.5 M"] {
             assert_eq!(parse_duration(text), None, "{text}");
         }
     }

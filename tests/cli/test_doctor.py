@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import ssl
 import subprocess
 
@@ -170,3 +171,32 @@ def test_a_slip_in_the_options_file(tmp_path, line, cause):
 def test_an_option_without_a_name_is_not_repeated():
     done = subprocess.run([FERRY, "doctor", "mem://b", "-o", "hush"], capture_output=True, text=True)
     assert done.returncode == 2 and "name=value" in done.stderr and "hush" not in done.stderr
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "redis://HOST/0?password=hush",
+        "redis://HOST?password=hush@127.0.0.2:PORT",
+        "redis://HOST#hush",
+        "redis://HOST,password=hush",
+        "redis://HOST/hush",
+        "redis://default:hush",
+        "redis://:hush/@HOST/x",
+        "redis:/:hush@HOST",
+        "redis//:hush@HOST",
+        "default:hush@HOST",
+        "HOST,password=hush",
+        "default:hush@redis://HOST",
+        "redis+sentinel://hush@HOST",
+        "s3://id:hush/more@bucket",
+        "s3://id:hush",
+        "mem://bucket/kv?secret_access_key=hush",
+        "mem://bucket/kv?sv=2024&sig=hush",
+    ],
+)
+def test_a_password_is_never_printed_however_malformed_its_url(url, tmp_path):
+    url = url.replace("HOST", "127.0.0.1:PORT").replace("PORT", str(free_port()))
+    for command in ["doctor", url], ["ls", url], ["rm", "-r", url], ["doctor", "mem://b", "-o", f"tier.near={url}"]:
+        done = subprocess.run([FERRY, *command], capture_output=True, text=True, cwd=tmp_path)
+        assert done.returncode in (1, 2) and not re.search("hush|127.0.0.2", done.stdout + done.stderr)

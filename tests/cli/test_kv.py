@@ -6,10 +6,12 @@ import time
 
 import pytest
 
-from ferry._engine import key_prefix
 from support import cache, cuda
+from support.checkpoint import Checkpoint, Tensor
 from support.cli import ferry, flags, rows
+from support.fs import Fs, write_tree
 from support.kv import KIB, Kv, noise
+from support.processes import free_port
 from support.tokens import names
 
 
@@ -28,7 +30,7 @@ def on(place, *arguments, **settings):
 def test_ls_and_du_group_by_model_and_salt(place, kv):
     llama, salted = keys(3, model="org/llama"), keys(2, model="org/llama", salt="a" * 32, format="l2_0.4.5")
     old = keys(4, model="old", format="connector", dtype="half")
-    engine = [key_prefix("vllm", "org/qwen-2.5", {}) + "00ff"]
+    engine = [f"org_qwen-2_5@vllm1-{'d' * 32}@00ff"]
     fill(kv, llama, salted, old, engine, ["notes.txt"])
     assert sorted(row["name"] for row in on(place, "ls", "-r")) == sorted(kv.keys())
     assert {row["name"] for row in on(place, "ls", "--prefix", "old@")} == set(old)
@@ -39,7 +41,7 @@ def test_ls_and_du_group_by_model_and_salt(place, kv):
         (spelt[0], ""): 3,
         (spelt[1], "a" * 32): 2,
         ("old", ""): 4,
-        ("org_qwen-2_5", ""): 1,
+        (f"org_qwen-2_5@vllm1-{'d' * 32}", ""): 1,
         (None, None): 1,
     }
     [total] = [row for row in usage if row["type"] == "total"]
@@ -48,6 +50,110 @@ def test_ls_and_du_group_by_model_and_salt(place, kv):
     on(place, "gc", "--model", "org/llama", "--salt", "a" * 32)
     on(place, "gc", "--model", "org/qwen-2.5", "--model", "old")
     assert sorted(kv.keys()) == sorted([*llama, "notes.txt"])
+
+
+def test_each_name_that_du_shows_chooses_its_own_chunks_and_no_others(runtime, tmp_path):
+    groups = [[f"llama-{'1' * 16}@{engine}2-{digit * 32}@00ff" for engine, digit in [("vllm", "a"), ("sglang", "b")]]]
+    groups += [[f"llama-{'2' * 16}@vllm2-{'a' * 32}@00ff"], keys(1, model="org/m"), keys(1, model="org_m")]
+    groups += [[f"{'x' * 64}@{engine}1-{digit * 32}@00ff"] for engine in ("vllm", "sglang") for digit in "ab"]
+    fill(Kv(runtime, tmp_path), *groups)
+    shown = [row["model"] for row in rows("du", tmp_path) if row["type"] == "group"]
+    chosen = [sorted(row["name"] for row in rows("gc", tmp_path, "--model", name, "-n")[:-1]) for name in shown]
+    assert sorted(chosen) == sorted(map(sorted, groups)) and f"llama-{'1' * 16}" in shown
+
+
+@pytest.mark.parametrize(
+    ("name", "models"),
+    [
+        (f"/new/{'x' * 70}", [f"{'x' * 64}@vllm1-{digit * 32}" for digit in "ab"]),
+        (f"/new/{'x' * 70}", [f"{'x' * 64}@vllm1-{'a' * 32}"]),
+        ("x" * 64, [f"{'x' * 64}@vllm1-{'a' * 32}"]),
+        ("org/m", [f"org_m@sglang1-{digit * 32}" for digit in "ab"]),
+        ("llama", [f"llama-{'1' * 16}"]),
+    ],
+)
+def test_gc_refuses_a_name_that_could_mean_another_model(runtime, tmp_path, name, models):
+    stored = [f"{model}@00ff" if "@" in model else f"{model}@vllm2-{'a' * 32}@00ff" for model in models]
+    fill(kv := Kv(runtime, tmp_path), stored, other := keys(1, model="other"))
+    said = ferry("gc", tmp_path, "--model", "other", "--model", name, code=2).stderr
+    assert all(model in said for model in models) and sorted(kv.keys()) == sorted(stored + other)
+
+
+def test_gc_says_when_a_name_matches_nothing(runtime, tmp_path):
+    fill(Kv(runtime, tmp_path), keys(1, model="m", salt="s"))
+    for flag in "--model", "--salt":
+        assert "ferry du" in ferry("gc", tmp_path, flag, "/models/llama").stderr
+
+
+@pytest.mark.parametrize("age", ["1M", "1.5 M"])
+def test_an_age_that_could_be_minutes_or_months_is_refused(runtime, tmp_path, age):
+    fill(kv := Kv(runtime, tmp_path), [key := keys(1, model="m")[0]])
+    os.utime(tmp_path / key, (time.time() - 3600,) * 2)
+    for flag in "--older-than", "--snapshots-unused-for":
+        assert "minutes or months" in ferry("gc", tmp_path, flag, age, code=2).stderr
+    assert kv.keys() == [key]
+    assert rows("gc", tmp_path, "--older-than", age.lower())[-1]["entries"] == 1
+
+
+@pytest.mark.parametrize("command", [["gc", "--salt", "gone"], ["rm", "-r", "--prefix", "a@"], ["rm", "-r"], ["rm"]])
+@pytest.mark.parametrize("last", ["s3_store", "file_store"])
+def test_a_removal_reaches_the_tiers_that_are_named(runtime, request, last, command, ram_folder, valkey, tmp_path):
+    last = request.getfixturevalue(last)
+    tiers = {"tier.ram": f"cache://{ram_folder}", "tier.ram.max_bytes": "1MiB", "tier.near": valkey.url}
+    (file := tmp_path / "kv.conf").write_text("".join(f"{n}={v}\n" for n, v in (last.options | tiers).items()))
+    gone, kept = keys(3, model="a", salt="gone"), [] if command == ["rm", "-r"] else keys(1, model="b", salt="kept")
+    fill(server := Kv(runtime, last.url, options_file=file), gone, kept)
+    fill(neighbour := Kv(runtime, "mem://another", **tiers), gone)
+    # These are then only in the tiers.
+    Kv(runtime, last.url, **last.options).delete(gone[0]).ok()
+    Kv(runtime, "mem://another").delete(*gone).ok()
+
+    command = [*command, last.url, *(f"--key={key}" for key in gone if command == ["rm"])]
+    assert sorted(row["name"] for row in rows(*command, "-n", options={"options_file": file})[:-1]) == sorted(gone)
+    assert rows(*command, options={"options_file": file})[-1]["entries"] == 3
+    assert server.get({key: bytearray(1000) for key in gone + kept}).statuses == ["NOT_FOUND"] * 3 + ["OK"] * len(kept)
+    neighbour.get({key: bytearray(1000) for key in gone}).ok()
+
+
+def test_a_removal_makes_no_tier_and_fails_for_one_that_is_down(runtime, tmp_path, ram_folder):
+    fill(Kv(runtime, tmp_path), keys(1, model="m"))
+    absent = {"tier.ram": f"cache://{ram_folder}", "tier.ram.max_bytes": "1MiB", "write": "behind"}
+    assert "tier ram" in ferry("gc", tmp_path, "--model", "m", options=absent).stderr and not ram_folder.exists()
+    down = {"tier.near": f"valkey://127.0.0.1:{free_port()}"}
+    ferry("gc", tmp_path, "--model", "m", options=down, code=5)
+
+
+def test_a_caches_plain_path_means_the_cache(runtime, ram_cache_store, ram_folder):
+    good, bad, spare = keys(3, model="m")
+    kv = Kv(runtime, ram_cache_store.url, max_bytes="1MiB")
+    kv.put({good: noise(99), bad: noise(KIB), spare: b""}).ok()
+    cache.damage(ram_cache_store.url, noise(KIB))
+    assert [row.get("name") for row in rows("verify", ram_folder, code=1)] == [bad, None]
+    ferry("rm", ram_folder, "--key", spare)
+    assert rows("du", ram_folder)[0]["model"] == "m"
+    ferry("gc", ram_folder, "--model", "m")
+    assert kv.keys() == []
+
+
+def test_verify_fails_for_a_cache_that_has_lost_its_header(runtime, ram_cache_store, ram_folder):
+    Kv(runtime, ram_cache_store.url, max_bytes="1MiB").close()
+    ferry("verify", ram_folder, options={"no_such_option": 1}, code=2)
+    cache.overwrite(ram_cache_store.url, 0, bytes(64))
+    for place in ram_folder, ram_cache_store.url:
+        assert "holds no usable cache" in ferry("verify", place, code=1).stderr
+
+
+def test_verify_fails_for_a_checkpoint_that_was_never_committed(runtime, s3_store, tmp_path):
+    checkpoint = Checkpoint(Fs(runtime, s3_store.url, **s3_store.options))
+    checkpoint.save(generation := checkpoint.begin(), [Tensor("w", b"1", None, "U8", (1,))]).ok()
+    assert "never committed" in on(s3_store, "verify", code=1)[-2]["reason"]
+    checkpoint.commit(generation).ok()
+    on(s3_store, "verify")
+
+    write_tree(tmp_path, {"__0_0.distcp": b"1"})
+    assert "never committed" in ferry("verify", tmp_path, code=1).stdout
+    write_tree(tmp_path, {".metadata": b"1"})
+    ferry("verify", tmp_path)
 
 
 def test_gc_by_size_removes_the_oldest_and_a_dry_run_names_them(place, kv):

@@ -69,7 +69,7 @@ fn columns([size, entries, oldest, newest, name]: [&str; 5]) -> String {
 }
 
 pub fn run(args: Args, options: Options) -> Result<()> {
-    let target = Target::new(&args.url, options)?;
+    let target = Target::new(&args.url, options)?.of_chunks();
     let (kv, counter) = (target.inspect()?, output::key_counter("listing"));
     let (mut total, mut groups) = (Usage::default(), BTreeMap::<Option<Owner>, Usage>::new());
     let mut add = |page: Vec<Entry>| {

@@ -1,4 +1,4 @@
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use clap::ArgGroup;
@@ -6,8 +6,9 @@ use serde_json::json;
 
 use super::now_ms;
 use super::rm::{Removal, Safety, verb};
+use super::stack::Stack;
 use crate::error::{Error, Result};
-use crate::key_names::Owner;
+use crate::key_names::{self, Owner};
 use crate::library::{Entry, Kv};
 use crate::output;
 use crate::target::{self, Kind, Options, Target};
@@ -35,7 +36,7 @@ pub struct Args {
     /// Remove the chunks that were written longer ago than this
     #[arg(long, value_name = "DURATION", value_parser = target::duration, groups = ["trim", "job"])]
     older_than: Option<Duration>,
-    /// Only this model's chunks: all of them, unless a size or an age is given; may be repeated
+    /// Only the chunks of this model, as du names it: all of them, unless a size or an age is given; may be repeated
     #[arg(long, groups = ["trim", "job"])]
     model: Vec<String>,
     /// Only this salt's chunks: all of them, unless a size or an age is given; may be repeated
@@ -61,7 +62,7 @@ pub struct Args {
 }
 
 pub fn run(args: Args, options: Options) -> Result<()> {
-    let (target, dry_run) = (Target::new(&args.url, options)?, args.safety.dry_run);
+    let (target, dry_run) = (Target::new(&args.url, options)?.of_chunks(), args.safety.dry_run);
     if (args.empty || args.resize.is_some()) && target.kind != Kind::Cache {
         return Err(Error::invalid("--empty and --resize are for a cache:// URL"));
     }
@@ -95,14 +96,13 @@ fn resize(target: &Target, size: u64, dry_run: bool) -> Result<()> {
 }
 
 fn trim(args: &Args, target: &Target, removal: &mut Removal) -> Result<()> {
-    let (kv, mut strangers) = (target.inspect()?, 0u64);
+    let (stack, mut strangers) = (Stack::open(target)?, 0u64);
+    let has_salt = |owner: &Owner| args.salt.is_empty() || args.salt.contains(&owner.salt);
+    let models = models(&args.model, &stack, has_salt)?;
     // A cache holds nothing but chunks. Other stores may hold models, or another program's data.
     let takes_any = args.model.is_empty() && args.salt.is_empty() && (args.any_key || target.kind == Kind::Cache);
     let is_chosen = |entry: &Entry| {
-        let is_owner = |owner: Owner| {
-            (args.model.is_empty() || args.model.iter().any(|model| owner.has_model(model)))
-                && (args.salt.is_empty() || args.salt.contains(&owner.salt))
-        };
+        let is_owner = |owner: Owner| (args.model.is_empty() || models.contains(&owner.model)) && has_salt(&owner);
         if takes_any { Some(true) } else { Owner::of(&entry.name).map(is_owner) }
     };
     let written_before = args.older_than.map(|age| now_ms() - age.as_millis() as i64);
@@ -114,7 +114,7 @@ fn trim(args: &Args, target: &Target, removal: &mut Removal) -> Result<()> {
     let mut ages = BytesByAge::default();
     if args.max_bytes.is_some() {
         let counter = output::key_counter("measuring");
-        kv.list("", |page| {
+        stack.last.list("", |page| {
             counter.inc(page.len() as u64);
             page.iter().filter(|it| is_chosen(it) == Some(true) && !is_expired(it)).for_each(|it| ages.add(it));
             Ok(())
@@ -122,19 +122,56 @@ fn trim(args: &Args, target: &Target, removal: &mut Removal) -> Result<()> {
     }
     ages.keep_newest(args.max_bytes.unwrap_or_default());
     let counter = output::key_counter("trimming");
-    kv.list("", |mut page| {
+    stack.last.list("", |mut page| {
         counter.inc(page.len() as u64);
         page.retain(|entry| {
             let is_chosen = is_chosen(entry);
             strangers += u64::from(is_chosen.is_none());
             is_chosen == Some(true) && (is_expired(entry) || ages.take(entry))
         });
-        removal.keys(target, &kv, page)
+        removal.keys(target, &stack, page)
     })?;
+    let is_wanted = |entry: &Entry| is_chosen(entry) == Some(true) && is_expired(entry);
+    stack.list_tiers(is_wanted, |page| removal.keys(target, &stack, page))?;
+    let takes_all_of_a_salt = !args.salt.is_empty() && args.older_than.is_none() && args.max_bytes.is_none();
+    if takes_all_of_a_salt && args.model.is_empty() && removal.is_empty() {
+        output::warn("no chunk matches --salt; ferry du shows the salts");
+    }
     if strangers > 0 && args.model.is_empty() && args.salt.is_empty() {
         output::warn(&format!("{strangers} entries were left alone, since their names are not KV keys; see --any-key"));
     }
     Ok(())
+}
+
+/// The models that `names` mean. All keys are seen first, so that nothing is removed if a name is ambiguous.
+fn models(names: &[String], stack: &Stack, has_salt: impl Fn(&Owner) -> bool) -> Result<BTreeSet<String>> {
+    if names.is_empty() {
+        return Ok(BTreeSet::new());
+    }
+    let (mut fitting, counter) = (vec![BTreeSet::new(); names.len()], output::key_counter("matching"));
+    let owner = |entry: &Entry| Owner::of(&entry.name).filter(&has_salt);
+    let mut note = |page: Vec<Entry>| {
+        counter.inc(page.len() as u64);
+        for owner in page.iter().filter_map(owner) {
+            for (name, fitting) in names.iter().zip(&mut fitting) {
+                fitting.extend(owner.fit(name).map(|fit| (fit, owner.model.clone())));
+            }
+        }
+        Ok(())
+    };
+    stack.last.list("", &mut note)?;
+    stack.list_tiers(|entry| owner(entry).is_some_and(|it| names.iter().any(|name| it.fit(name).is_some())), note)?;
+    let chosen: Vec<_> = names.iter().zip(&fitting).map(|(name, all)| key_names::choose(name, all)).collect();
+    let chosen: BTreeSet<_> = chosen.into_iter().filter_map(Result::transpose).collect::<Result<_>>()?;
+    for (name, fitting) in names.iter().zip(&fitting) {
+        if fitting.is_empty() {
+            output::warn(&format!("no chunk matches --model {name}; ferry du shows the names"));
+        }
+        for (_, model) in fitting.iter().filter(|(_, model)| !chosen.contains(model)) {
+            output::warn(&format!("'{model}' is left alone; if it is '{name}' too, add --model {model}"));
+        }
+    }
+    Ok(chosen)
 }
 
 /// Bytes by the period in which they were written. Periods double in length as needed, so that memory is bounded.

@@ -6,6 +6,7 @@ pub mod gc;
 pub mod ls;
 pub mod models;
 pub mod rm;
+mod stack;
 pub mod verify;
 
 /// Milliseconds since 1970.

@@ -3,9 +3,10 @@ use std::path::Path;
 use serde_json::json;
 use walkdir::WalkDir;
 
+use super::stack::Stack;
 use crate::codes::FERRY_NOT_FOUND;
 use crate::error::{Error, Result, at, unless_missing};
-use crate::library::{Entry, Kv};
+use crate::library::Entry;
 use crate::target::{Kind, Options, Target};
 use crate::{output, signals};
 
@@ -74,6 +75,10 @@ impl Removal {
         result.and(output::line(text, json!({"type": "total", "entries": entries, "bytes": bytes, "dry_run": dry_run})))
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.entries == 0
+    }
+
     fn note(&mut self, name: &str, bytes: u64) -> Result<()> {
         (self.entries, self.bytes) = (self.entries + 1, self.bytes.saturating_add(bytes));
         if !self.dry_run {
@@ -82,7 +87,7 @@ impl Removal {
         output::line(format!("would remove {name}"), json!({"type": "entry", "name": name, "bytes": bytes}))
     }
 
-    pub fn keys(&mut self, target: &Target, kv: &Kv, mut entries: Vec<Entry>) -> Result<()> {
+    pub fn keys(&mut self, target: &Target, stack: &Stack, mut entries: Vec<Entry>) -> Result<()> {
         if let Some(root) = target.path().filter(|_| target.kind == Kind::Local) {
             // A listing follows links to folders, and what is behind them belongs to somebody else.
             let is_behind_link = |name: &str| {
@@ -91,7 +96,11 @@ impl Removal {
             entries.retain(|entry| !is_behind_link(&entry.name));
         }
         let keys: Vec<_> = entries.iter().map(|entry| &*entry.name).collect();
-        let results = if self.dry_run || keys.is_empty() { vec![Ok(0); keys.len()] } else { kv.delete(&keys)?.items() };
+        let results = if self.dry_run || keys.is_empty() {
+            vec![Ok(0); keys.len()]
+        } else {
+            stack.whole().delete(&keys)?.items()
+        };
         for (entry, _) in entries.iter().zip(&results).filter(|(_, result)| result.is_ok()) {
             self.note(&entry.name, entry.size)?;
         }
@@ -128,6 +137,10 @@ impl Removal {
     }
 }
 
+fn is_real_folder(path: &Path) -> bool {
+    path.components().as_path().symlink_metadata().is_ok_and(|found| found.is_dir())
+}
+
 pub fn verb(dry_run: bool) -> &'static str {
     if dry_run { "would remove" } else { "removed" }
 }
@@ -136,10 +149,11 @@ pub fn run(args: Args, options: Options) -> Result<()> {
     let (target, prefix) = (Target::new(&args.url, options)?, args.prefix.unwrap_or_default());
     Removal::run(&args.safety, |removal| {
         if !args.key.is_empty() {
-            let (kv, keys): (_, Vec<_>) = (target.inspect()?, args.key.iter().map(String::as_str).collect());
-            let sizes = kv.exists(&keys)?.ok()?.items().into_iter().flatten();
+            let target = target.clone().of_chunks();
+            let (stack, keys): (_, Vec<_>) = (Stack::open(&target)?, args.key.iter().map(String::as_str).collect());
+            let sizes = stack.whole().exists(&keys)?.ok()?.items().into_iter().flatten();
             let entry = |(name, size)| Entry { name, size, ..Entry::default() };
-            return removal.keys(&target, &kv, args.key.iter().cloned().zip(sizes).map(entry).collect());
+            return removal.keys(&target, &stack, args.key.iter().cloned().zip(sizes).map(entry).collect());
         }
         if !args.recursive {
             return removal.file(&target);
@@ -147,15 +161,20 @@ pub fn run(args: Args, options: Options) -> Result<()> {
         if prefix.is_empty() || target.kind == Kind::Local {
             args.safety.check_root(&target)?;
         }
-        if let Some(root) = target.path().filter(|_| target.kind == Kind::Local && prefix.is_empty()) {
+        let tree = target.path().filter(|_| target.kind == Kind::Local && prefix.is_empty());
+        if let Some(root) = tree.filter(|root| target.tiers().is_empty() || !is_real_folder(root)) {
             return removal.local_tree(root);
         }
-        let (kv, counter) = (target.inspect()?, output::key_counter("removing"));
-        kv.list(&prefix, |page| {
+        let (stack, counter) = (Stack::open(&target)?, output::key_counter("removing"));
+        stack.last.list(&prefix, |page| {
             counter.inc(page.len() as u64);
-            removal.keys(&target, &kv, page)
+            removal.keys(&target, &stack, page)
         })?;
-        if counter.position() == 0 && prefix.is_empty() && !super::ls::single_file(&target)?.is_empty() {
+        stack.list_tiers(|entry| entry.name.starts_with(&prefix), |page| removal.keys(&target, &stack, page))?;
+        if let Some(root) = tree.filter(|_| !removal.dry_run) {
+            return removal.local_tree(root);
+        }
+        if removal.is_empty() && prefix.is_empty() && !super::ls::single_file(&target)?.is_empty() {
             removal.file(&target)?;
         }
         Ok(())

@@ -4,7 +4,7 @@ use crate::codes::*;
 use crate::error::{Error, Result, unless_missing};
 use crate::library::{Entry, batches};
 use crate::output;
-use crate::target::{Options, Target};
+use crate::target::{Kind, Options, Target};
 
 const MANIFEST: &str = "ferry-checkpoint.json";
 
@@ -53,7 +53,16 @@ impl Findings {
 }
 
 pub fn run(args: Args, options: Options) -> Result<()> {
-    let (target, mut findings) = (Target::new(&args.url, options)?.with("verify", true), Findings::default());
+    let (target, mut findings) =
+        (Target::new(&args.url, options)?.of_chunks().with("verify", true), Findings::default());
+    // With no options, only the file can be at fault.
+    if target.kind == Kind::Cache
+        && let Err(error) = Target::new(&args.url, Options::default())?.of_chunks().inspect()
+        && error.status == FERRY_INVALID
+        && target.path().is_some()
+    {
+        return Err(Error::new(FERRY_CORRUPT, format!("its file holds no usable cache: {}", error.message)));
+    }
     let fs = (!target.has_only_keys()).then(|| target.open_fs()).transpose()?;
     match fs.map(|fs| unless_missing(fs.stat(MANIFEST)).map(|found| found.map(|_| fs))).transpose()?.flatten() {
         Some(_) if !args.prefix.is_empty() => return Err(Error::invalid("--prefix is for KV keys, not a checkpoint")),
@@ -72,7 +81,10 @@ fn chunks(target: &Target, prefix: &str, findings: &mut Findings) -> Result<()> 
     let open = |is_strict| target.clone().with("require_checksum", is_strict).inspect();
     let (strict, lenient, counter) = (open(true)?, open(false)?, output::key_counter("reading"));
     let has_changed = |error: &Error| matches!(error.status, FERRY_NOT_FOUND | FERRY_SIZE_MISMATCH | FERRY_CONFLICT);
+    let (mut has_shards, mut has_metadata) = (false, false);
     let mut check = |page: Vec<Entry>| {
+        has_shards |= page.iter().any(|entry| is_of_a_save(&entry.name));
+        has_metadata |= page.iter().any(|entry| entry.name.ends_with(".metadata"));
         for batch in batches(&page, |entry| entry.size) {
             let (mut doubted, mut errors) = (Vec::new(), Vec::new());
             for (entry, result) in batch.iter().zip(strict.read(batch)?) {
@@ -99,8 +111,19 @@ fn chunks(target: &Target, prefix: &str, findings: &mut Findings) -> Result<()> 
         Ok(())
     };
     strict.list(prefix, &mut check)?;
+    if has_shards && !has_metadata && prefix.is_empty() {
+        let why = "it holds the shards of a checkpoint that was never committed";
+        Findings::report(&mut findings.unreadable, "unreadable", &target.shown(), why)?;
+    }
     if counter.position() == 0 && prefix.is_empty() && !super::ls::single_file(target)?.is_empty() {
         return Err(Error::invalid(format!("{} is a file; give its folder, and its name as --prefix", target.shown())));
     }
     Ok(())
+}
+
+/// In a generation's folder, or a shard of PyTorch's.
+fn is_of_a_save(name: &str) -> bool {
+    let generation = name.split_once('/').and_then(|(folder, _)| folder.strip_prefix("gen-")?.split_once('-'));
+    generation.is_some_and(|(number, mark)| number.parse::<u64>().is_ok() && mark.len() == 16)
+        || name.ends_with(".distcp")
 }
