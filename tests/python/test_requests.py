@@ -118,12 +118,12 @@ def test_a_wait_that_is_cancelled_before_it_begins_frees_the_buffers_too(slow_kv
     async def main():
         with pytest.raises(TimeoutError):
             await asyncio.wait_for(request := slow_kv.get({"a": (room := bytearray(4))}), 0)
-        assert request.wait(0) == Status.CANCELLED
+        assert request.done() and request.wait() == Status.CANCELLED
         room.extend(b"free")
         tasks = [asyncio.ensure_future(request := slow_kv.get({"b": bytearray(4)})), asyncio.ensure_future(request)]
         tasks[0].cancel()
         await asyncio.wait(tasks, timeout=30)
-        assert tasks[0].cancelled() and tasks[1].result().wait(0) == Status.CANCELLED
+        assert tasks[0].cancelled() and tasks[1].result().wait() == Status.CANCELLED
 
     asyncio.run(main())
 
