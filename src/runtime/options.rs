@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use super::options_file::{self, Setting};
-use super::units::{format_duration, format_size, parse_duration, parse_size};
+use super::units::{ambiguity, format_duration, format_size, parse_duration, parse_size};
 use super::{Error, Result};
 
 #[derive(Clone)]
@@ -107,6 +107,9 @@ impl Options {
         parse: impl Fn(&str) -> Option<T>,
     ) -> Result<T> {
         self.take(name, shown_default).iter().try_fold(default, |_, text| {
+            if let Some(why) = ambiguity(text.trim()) {
+                return Err(Error::invalid(format!("option {name} is '{text}', but {why}")));
+            }
             parse(&text.trim().to_lowercase())
                 .ok_or_else(|| Error::invalid(format!("option {name} is '{text}', but must be {expected}")))
         })

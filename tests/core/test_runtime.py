@@ -41,7 +41,7 @@ def test_the_library_stays_loaded_and_needs_only_the_system():
         ({"io_thread": 2}, "unknown runtime option 'io_thread'; the nearest valid one is 'io_threads'"),
         ({"io_threads": 0}, "io_threads is '0', but must be a whole number from 1 to 1024"),
         ({"io_threads": "2 cores"}, "io_threads is '2 cores'"),
-        ({"memory_budget": "8M"}, "memory_budget is '8M', but must be a size from 1MiB to 1TiB"),
+        ({"memory_budget": "8Q"}, "memory_budget is '8Q', but must be a size from 1MiB to 1TiB"),
     ],
 )
 def test_a_bad_option_is_named(options, message):

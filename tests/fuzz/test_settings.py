@@ -26,6 +26,8 @@ MICROS = {"us": 1, "ms": 10**3, "s": 10**6, "m": 6 * 10**7, "min": 6 * 10**7, "h
 def amount(text, units):
     """What a size or a duration means, or None."""
     found = re.fullmatch(rf"{SPACE}([0-9]+\.?[0-9]*|\.[0-9]+){SPACE}([a-z]*){SPACE}", text.lower())
+    if text.rstrip().endswith("M"):
+        return None
     if not found or found[2] not in units or (units[found[2]] == 1 and re.search(r"\.\d", found[1])):
         return None
     return int(Fraction(found[1]) * units[found[2]])
@@ -69,6 +71,12 @@ def test_only_a_duration_passes_for_one(runtime):
         return verdict(is_accepted)
 
     check_all(mutants(1500, "250ms", "1.5 S", "2min", "0", "7d", "10us"), attempt, {"INVALID"})
+
+
+def test_a_bare_capital_m_is_refused_with_its_cause(runtime):
+    for option in "hit_ttl", "timeout", "part_size":
+        with pytest.raises(FerryError, match=f"INVALID.*{option} is '1M'.*minutes or months"):
+            Kv(runtime, "mem://m", **{option: "1M"})
 
 
 def test_any_option_is_taken_or_refused_without_showing_a_secret(runtime):
