@@ -1,9 +1,9 @@
 """What the engines' adapters share."""
 
-import hashlib
-import json
-import re
-from collections.abc import Callable, Mapping
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from .errors import FerryError, Status
@@ -15,10 +15,28 @@ _ANSWERS = (Status.OK, Status.NOT_FOUND, Status.CANCELLED)
 _FLUSH_SECONDS = 10
 
 
-def key_prefix(engine: str, model: str, facts: Mapping[str, object]) -> str:
-    """`facts` are all else that changes a chunk's bytes. The 1 is the version of this scheme."""
-    digest = hashlib.sha256(json.dumps([model, facts], sort_keys=True, default=str).encode()).hexdigest()
-    return f"{re.sub(r'[^A-Za-z0-9-]+', '_', model)[-64:]}@{engine}1-{digest[:32]}@"
+@contextlib.contextmanager
+def fitting(engine: str, version: str, tested: Sequence[str]) -> Iterator[None]:
+    """An error that may come from a change in the engine's interface names the version, unless that is a tested one."""
+    try:
+        yield
+    except (AttributeError, ImportError, KeyError, RuntimeError, TypeError) as error:
+        if ".".join(version.split(".")[:2]) in tested:
+            raise
+        known = " and ".join(tested)
+        raise RuntimeError(f"Ferry does not fit {engine} {version}, and is tested with {known}: {error}") from error
+
+
+def intercept(owner: object, name: str, hook: Callable[..., Any]) -> None:
+    """In place of the method, runs hook(call, **arguments), where call() runs the method."""
+    method = getattr(owner, name)
+    signature = inspect.signature(method)
+
+    @functools.wraps(method)
+    def intercepted(*args: Any, **kwargs: Any) -> Any:
+        return hook(lambda: method(*args, **kwargs), **signature.bind(*args, **kwargs).arguments)
+
+    setattr(owner, name, intercepted)
 
 
 class EngineCache:

@@ -1,13 +1,21 @@
 """Ferry as a HiCache storage backend of SGLang. Pages move straight to and from its host pool."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
-from sglang.srt.mem_cache.hicache_storage import HiCacheStorage
+import sglang
 
-from ._engine import EngineCache, key_prefix
+from ._engine import EngineCache, fitting
 from .buffers import Buffer, Span
 from .errors import Status
+
+_fitting = functools.partial(fitting, "SGLang", sglang.__version__, ("1.0",))
+
+with _fitting():
+    from sglang.srt.mem_cache.hicache_storage import HiCacheStorage
+
+    from ._sglang_model import prefix_of, weights
 
 
 class FerryStorage(HiCacheStorage):
@@ -20,6 +28,7 @@ class FerryStorage(HiCacheStorage):
         self._config, self._namespace = storage_config, options.pop("namespace", "")
         self._cache = EngineCache(**options)
 
+    @_fitting()
     def register_mem_pool_host(self, pool: Any) -> None:
         super().register_mem_pool_host(pool)
         config = self._config
@@ -29,12 +38,8 @@ class FerryStorage(HiCacheStorage):
         facts = {name: getattr(config, name) for name in shard}
         facts |= {name: getattr(pool, name) for name in ["layout", "dtype", "page_size", "size_per_token"]}
         facts["format"] = getattr(pool, "storage_format_tag", None)
-        facts |= {
-            "pool": type(pool).__name__,
-            "namespace": self._namespace,
-            "is_flat": not config.extra_config.get("interface_v1"),
-        }
-        self._prefix = key_prefix("sglang", config.model_name or "", facts)
+        facts |= {"pool": type(pool).__name__, "is_flat": not config.extra_config.get("interface_v1")}
+        self._prefix = prefix_of(facts, config.model_name or "", self._namespace)
 
     def register_mem_host_pool_v2(self, pool: Any, name: str) -> None:
         if str(name) != "kv":
@@ -42,6 +47,8 @@ class FerryStorage(HiCacheStorage):
         super().register_mem_host_pool_v2(pool, name)
 
     def batch_exists(self, keys: Sequence[str], extra_info: object = None) -> int:
+        if weights.have_changed:
+            return 0
         found = self._cache.submit(self._cache.kv.exists, self._names(keys), prefix=True, prefetch=True).results()
         return [*found, False].index(False)
 
@@ -87,6 +94,8 @@ class FerryStorage(HiCacheStorage):
         return [spans[page * each : (page + 1) * each] for page in range(count)]
 
     def _get(self, keys: Sequence[str], pages: Sequence[Buffer]) -> list[bool]:
+        if weights.have_changed:
+            return [False] * len(keys)
         kv, names = self._cache.kv, self._names(keys)
         batch = self._cache.submit(kv.get, list(zip(names, pages, strict=True)), prefix=True)
         statuses = batch.request.statuses if batch.request else []
@@ -96,6 +105,9 @@ class FerryStorage(HiCacheStorage):
         return batch.results()
 
     def _set(self, keys: Sequence[str], pages: Sequence[Buffer]) -> list[bool]:
+        if weights.have_changed:
+            # As if evicted at once. SGLang would log each failure.
+            return [True] * len(keys)
         kv, names = self._cache.kv, self._names(keys)
         found = self._cache.submit(kv.exists, names).results()
         missing = [(name, page) for name, page, is_found in zip(names, pages, found, strict=True) if not is_found]

@@ -1,10 +1,21 @@
 """Ferry in vLLM: `tier` for its offloading connector, and `loader` for its weights."""
 
+import contextlib
+
+from .._engine import fitting
+
+
+def fitting_vllm() -> contextlib.AbstractContextManager[None]:
+    import vllm
+
+    return fitting("vLLM", vllm.__version__, ("0.32", "0.36"))
+
 
 def register() -> None:
     """vLLM calls this in each of its processes, through the entry point vllm.general_plugins."""
-    from vllm.model_executor.model_loader import register_model_loader
+    with fitting_vllm():
+        from vllm.model_executor.model_loader import register_model_loader
 
-    from .loader import FerryLoader
+        from .loader import FerryLoader
 
-    register_model_loader("ferry")(FerryLoader)
+        register_model_loader("ferry")(FerryLoader)

@@ -32,9 +32,7 @@ class FerryLoader(BaseModelLoader):
 
     def get_all_weights(self, model_config: Any, model: Any) -> Iterator[tuple[str, torch.Tensor]]:
         """While vLLM takes one batch, the next is fetched."""
-        options = dict(self.load_config.model_loader_extra_config or {})
-        url, limit = options.pop("url", model_config.model), int(options.pop("batch_bytes", 1 << 30))
-        include = options.pop("include", None)
+        url, include, limit, options = source(self.load_config, model_config)
         if _models.setdefault(url, model_config.model) != model_config.model:
             raise ValueError(f"Ferry's url holds {_models[url]}: give {model_config.model} a draft_load_config")
         if getattr(model, "secondary_weights", ()):
@@ -47,6 +45,13 @@ class FerryLoader(BaseModelLoader):
                 (batch, request), ahead = ahead, next(fetches, None)
                 request.check()
                 yield from batch.items()
+
+
+def source(load_config: Any, model_config: Any) -> tuple[str, object, int, dict[str, Any]]:
+    """`url`, `include`, `batch_bytes`, and the other options."""
+    options = dict(load_config.model_loader_extra_config or {})
+    url, limit = options.pop("url", model_config.model), int(options.pop("batch_bytes", 1 << 30))
+    return url, options.pop("include", None), limit, options
 
 
 def _batches(tensors: Tensors, limit: int) -> Iterator[list[str]]:
