@@ -8,7 +8,8 @@ import time
 from pathlib import Path
 
 import torch
-from sglang_driver import PAGE, backend, pool, tokens
+from sglang_driver import PAGE, backend, launch, pool, tokens
+from tiny_models import model
 
 ROUNDS, PAGES = 7, 128
 
@@ -21,12 +22,14 @@ def drop_from_page_cache(folder: Path) -> None:
 
 
 def main(folder: str) -> None:
+    launch(model(Path(folder, "model")), load_format="dummy")
     # 2 MiB a page, as for Llama 3 8B.
     host = pool("page_first", layers=32, heads=8, width=128, pages=PAGES)
     host.kv_buffer.view(torch.int16).random_(1, 10_000)
     keys, indices = [f"{page:064x}" for page in range(PAGES)], tokens(range(PAGES))
     extra = {"backend_name": "ferry", "module_path": "ferry.sglang", "class_name": "FerryStorage", "interface_v1": 1}
-    ours = backend("dynamic", extra | {"ferry": {"url": f"cache://{folder}/ours", "max_bytes": "1GiB"}}, host)
+    options = {"url": f"cache://{folder}/ours", "max_bytes": "1GiB", "namespace": "random"}
+    ours = backend("dynamic", extra | {"ferry": options}, host)
     theirs = backend("file", {"file_storage_path": f"{folder}/theirs"}, host)
 
     def pages() -> list[torch.Tensor]:

@@ -1,17 +1,29 @@
 """The storage backend among SGLang's real classes. test_adapters.py runs this."""
 
+import json
+import os
+import shutil
 import socket
+import tempfile
+import time
+import unittest
+from pathlib import Path
+from unittest import mock
 
 import torch
-from cases import damage, documented, run_all
-from sglang_driver import PAGE, backend, pool, tokens
+from cases import damage, documented, in_child, refused, run_all
+from sglang.srt.managers import io_struct
+from sglang.srt.managers.scheduler_components.weight_updater import SchedulerWeightUpdaterManager
+from sglang.srt.model_executor.model_runner_components.weight_updater import WeightUpdater
+from sglang_driver import PAGE, backend, launch, pool, tokens
+from tiny_models import hub_model, lora, model
 
 KEYS = [f"{index:064x}" for index in range(1, 5)]
 
 
 def ours(url, host_pool, options=None, extra=None, **changes):
     shown = documented("--hicache-storage-backend-extra-config")
-    config = shown | {"ferry": {"url": url, "timeout": "60s"} | (options or {})} | (extra or {})
+    config = shown | {"ferry": {"url": url, "timeout": "60s", "namespace": "random"} | (options or {})} | (extra or {})
     return backend("dynamic", config, host_pool, **changes)
 
 
@@ -57,7 +69,7 @@ def case_deployments_never_mix_but_mla_ranks_share(folder):
     for is_mla in False, True:
         ours(url, filled("page_first", is_mla)).batch_set_v1(KEYS, tokens(range(4)))
         same = pool("page_first", is_mla)
-        others = [ours(url, same, model_name="org_model"), ours(url, same, pp_rank=1, pp_size=2)]
+        others = [ours(url, same, pp_rank=1, pp_size=2), ours(url, same, attn_cp_rank=1, attn_cp_size=2)]
         others += [ours(url, same, {"namespace": "new"}), ours(url, same, extra={"interface_v1": 0})]
         others += [ours(url, pool("page_first", is_mla, torch.float16)), ours(url, pool("layer_first", is_mla))]
         assert [other.batch_exists(KEYS) for other in others] == [0] * len(others)
@@ -91,4 +103,104 @@ def case_the_copying_path_works_too(folder):
     assert torch.equal(torch.stack(found), pages(source, [3, 4])) and missing is None
 
 
-run_all(globals())
+def serve(folder, path, then=None, namespace="", env=None, **arguments):
+    """How many pages a new server finds. It then stores them all. `then` comes before both."""
+
+    def run():
+        os.environ.update(env or {})
+        launch(str(path), **{"served_model_name": "org/model"} | arguments)
+        storage = ours(f"file://{folder}/kv", filled("page_first"), {"namespace": namespace})
+        if then:
+            then()
+        found = storage.batch_exists(KEYS)
+        assert storage.batch_get_v1(KEYS, tokens(range(4, 8))).count(True) == found
+        storage.batch_set_v1(KEYS, tokens(range(4)))
+        return found
+
+    return in_child(run)
+
+
+def case_another_model_under_the_same_name_misses_and_the_same_elsewhere_hits(folder):
+    assert serve(folder, path := model(folder / "model")) == 0
+    copy = shutil.copytree(path, folder / "copy")
+    assert serve(folder, model(folder / "model", seed=2)) == 0
+    unlike = {"served_model_name": "copy", "port": 1234, "base_gpu_id": 2, "mem_fraction_static": 0.5}
+    env = {"SGLANG_RUN_ID": "2", "SGLANG_HOST_IP": "127.0.0.2", "SGLANG_PORT_80_TCP_PROTO": "tcp"}
+    assert serve(folder, copy, env=env, hicache_ratio=3, log_level="debug", **unlike) == 4
+
+
+def case_another_pipeline_partition_misses(folder):
+    path = model(folder / "model")
+    found = [serve(folder, path, env={"SGLANG_PP_LAYER_PARTITION": each}) for each in ("3,3,2", "2,3,3", "3,3,2")]
+    assert found == [0, 0, 4]
+
+
+def case_each_setting_that_changes_kv_misses(folder):
+    path, scales, draft = model(folder / "model"), folder / "scales.json", folder / "draft"
+    rope = json.dumps({"rope_parameters": {"rope_type": "default", "rope_theta": 500.0}})
+    others = [{}, {"json_model_override_args": rope}, {"kv_cache_dtype": "fp8_e4m3"}, {"dtype": "float16"}]
+    assert [serve(folder, path, **other) for other in others] == [0] * len(others)
+    for seed, found in (2, 0), (3, 0), (2, 4):
+        scales.write_text(str(seed))
+        assert serve(folder, path, quantization_param_path=str(scales)) == found
+        assert serve(folder, path, speculative_draft_model_path=model(draft, seed)) == found
+
+
+def case_a_new_lora_under_the_same_name_and_path_misses(folder):
+    path = model(folder / "model")
+    found = [serve(folder, path, lora_paths=[f"tuned={lora(folder / 'lora', seed)}"]) for seed in (1, 2, 1)]
+    assert found == [0, 0, 4]
+
+
+def case_a_hub_models_new_revision_misses(folder):
+    first = hub_model("org/tiny", seed=1)
+    assert serve(folder, "org/tiny") == 0
+    hub_model("org/tiny", seed=2)
+    assert [serve(folder, "org/tiny"), serve(folder, "org/tiny", revision=first)] == [0, 4]
+
+
+def manager_of_weights():
+    """The real one and the real check that precedes each update, with no model behind them."""
+    updater = mock.Mock(spec=WeightUpdater, get_model=torch.nn.Identity)
+    updater.load_rejection = lambda name: WeightUpdater.load_rejection(updater, name)
+    updater.update_weights_from_disk.return_value = updater.update_weights_from_ipc.return_value = True, ""
+    worker = mock.Mock(weight_update_runners=lambda: [("target", mock.Mock(weight_updater=updater))])
+    parts = {name: mock.Mock() for name in ("memory_saver_adapter", "flush_cache", "is_fully_idle", "scheduler")}
+    with mock.patch.object(SchedulerWeightUpdaterManager, "__post_init__"):
+        return SchedulerWeightUpdaterManager(tp_worker=worker, draft_worker=None, **parts)
+
+
+def case_a_weight_update_stops_the_cache(folder):
+    def update():
+        request = io_struct.UpdateWeightFromDiskReqInput(model_path=path)
+        with unittest.TestCase().assertLogs("ferry", "WARNING"):
+            assert manager_of_weights().update_weights_from_disk(request).success
+
+    path = model(folder / "model")
+    assert [serve(folder, path, then) for then in (update, None, None, update)] == [0, 0, 4, 0]
+
+
+def case_weights_that_cannot_be_told_need_a_namespace(folder):
+    path = model(folder / "model")
+    assert serve(folder, path) == 0
+    for cause, arguments in ("dummy", {"load_format": "dummy"}), ("attached", {"hicache_storage_backend": None}):
+        with refused(f"{cause}.*namespace"):
+            serve(folder, path, **arguments)
+        assert [serve(folder, path, namespace=name + cause, **arguments) for name in "aba"] == [0, 0, 4]
+
+
+def case_files_that_were_replaced_during_the_start_are_refused(folder):
+    def run():
+        launch(path)
+        time.sleep(2.1)
+        model(folder / "model", seed=2)
+        ours(f"file://{folder}/kv", pool("page_first"))
+
+    path = model(folder / "model")
+    with refused("model.safetensors changed"):
+        in_child(run)
+
+
+with tempfile.TemporaryDirectory() as name:
+    launch(model(Path(name)), load_format="dummy")
+    run_all(globals())

@@ -1,4 +1,4 @@
-"""The vLLM and SGLang adapters, among the real classes of each engine's own wheel."""
+"""The vLLM and SGLang adapters, among the real classes of each engine's own wheel, and in a whole vLLM on the CPU."""
 
 import functools
 import re
@@ -10,13 +10,13 @@ from support import engines
 
 pytestmark = pytest.mark.engines
 
-SCRIPTS = {engine: Path(__file__).with_name(f"{engine}_cases.py") for engine in engines.RELEASES}
+SCRIPTS = {engine: Path(__file__).with_name(f"{engine}_cases.py") for engine in ("vllm", "vllm_cpu", "sglang")}
 CASES = [(engine, case) for engine in SCRIPTS for case in re.findall(r"def (case_\w+)", SCRIPTS[engine].read_text())]
 
 
 @functools.cache
 def failures(engine):
-    return engines.run_script(engine, SCRIPTS[engine])
+    return engines.run_script(engine, SCRIPTS[engine], under=engines.OWN_SHM)
 
 
 @pytest.mark.parametrize(("engine", "case"), CASES)

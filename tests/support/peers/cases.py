@@ -1,16 +1,20 @@
 """Runs many cases in one process, for an engine that takes long to import."""
 
 import json
+import multiprocessing
+import sys
 import tempfile
 import traceback
+import unittest
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 
 def run_all(names):
-    """Gives each function case_* a folder, and prints what went wrong in each."""
+    """Gives each function case_* a folder, and prints what went wrong in each. Arguments pick cases by name."""
     failures = {}
     for name, case in list(names.items()):
-        if name.startswith("case_"):
+        if name.startswith("case_") and any(part in name for part in sys.argv[1:] or [""]):
             with tempfile.TemporaryDirectory() as folder:
                 try:
                     case(Path(folder))
@@ -18,6 +22,22 @@ def run_all(names):
                 except Exception:
                     failures[name] = traceback.format_exc()
     print(json.dumps(failures))
+
+
+def in_child(function):
+    """What the function returns in a forked process."""
+    global _function
+    _function = function
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as child:
+        return child.submit(_call).result()
+
+
+def _call():
+    return _function()
+
+
+def refused(cause, kind=ValueError):
+    return unittest.TestCase().assertRaisesRegex(kind, cause)
 
 
 def documented(marker):

@@ -1,13 +1,23 @@
-"""SGLang's real host pools and storage factory, with no device."""
+"""SGLang's real arguments, host pools and storage factory, with no device."""
 
 import torch
+from sglang.srt import runtime_context
 from sglang.srt.mem_cache import device_pool_info as info
 from sglang.srt.mem_cache.hicache_storage import HiCacheStorageConfig
 from sglang.srt.mem_cache.pool_host.mha import MHATokenToKVPoolHost
 from sglang.srt.mem_cache.pool_host.mla import MLATokenToKVPoolHost
 from sglang.srt.mem_cache.storage.backend_factory import StorageBackendFactory
+from sglang.srt.server_args import ServerArgs
 
 PAGE = 16
+
+
+def launch(model, **arguments):
+    """Resolves the server's arguments, and makes them this process's, as a scheduler does first."""
+    fixed = {"device": "cpu", "attention_backend": "torch_native", "hicache_storage_backend": "dynamic"}
+    (resolved := ServerArgs(model_path=model, **fixed | arguments)).resolve_once()
+    resolved.check_server_args()
+    runtime_context.publish(resolved, role="scheduler")
 
 
 def pool(layout, is_mla=False, dtype=torch.bfloat16, layers=3, heads=2, width=64, pages=16):
@@ -45,7 +55,7 @@ def backend(name, extra, host_pool, **changes):
         enable_storage_metrics=False,
         is_page_first_layout=host_pool.layout == "page_first",
         extra_config=extra,
-        **ranks | {"model_name": "org/model"} | changes,
+        **ranks | {"model_name": runtime_context.get_serving().served_model_name} | changes,
     )
     made = StorageBackendFactory.create_backend(name, config, host_pool)
     made.register_mem_pool_host(host_pool)
