@@ -4,6 +4,6 @@
 demo-llama: release
 	FERRY_BUILD=build PYTHONPATH=tests $(PYTHON) tests/engines/demo_llama.py
 
-# Two `vllm serve` processes on the CPU, likewise.
+# Three `vllm serve` processes on the CPU, likewise. The third has other weights.
 demo-vllm: release
 	FERRY_BUILD=build FERRY_LIBRARY=build/lib/libferry.so.1 PYTHONPATH=tests:python $(PYTHON) tests/engines/demo_vllm.py
