@@ -2,46 +2,33 @@
 
     python3 torch_check.py [DEVICE]
 
-DEVICE is cuda by default, and cpu checks the script itself. It needs examples/python/ferry_ctypes.py on its path. The
-exit code is 0 if all pass, 1 if one fails, and 77 without PyTorch or a GPU.
+DEVICE is cuda by default, and cpu checks the script itself. The exit code is 0 if all pass, 1 if one fails, and 77
+without PyTorch, cffi or a GPU.
 """
 
 import contextlib
-import ctypes
 import os
 import sys
 import tempfile
 from typing import Any
 
-import ferry_ctypes as ferry
-
 NO_GPU = 77
-FLAG_CUDA_STREAM = 1
 LAYERS, BLOCKS, BLOCKS_PER_CHUNK = 4, 256, 16
 # 8 KiB in bfloat16, as on one rank of a tensor-parallel model.
 BLOCK_SHAPE = (16, 2, 128)
 
 try:
     import torch
+
+    import ferry
 except ImportError as error:
     print(f"No PyTorch to check: {error}")
     sys.exit(NO_GPU)
 
-ferry.declare("ferry_kv_open", ctypes.c_int32, ctypes.c_void_p, ctypes.c_char_p, ferry.OPTIONS, ferry.OUT)
-for name in ("ferry_kv_put", "ferry_kv_get"):
-    ferry.declare_request(name, ctypes.c_void_p, ctypes.POINTER(ferry.Item), ctypes.c_size_t)
 
-
-def transfer(function: Any, kv: ferry.Handle, chunks: list[list[Any]], device: Any) -> None:
+def transfer(call: Any, chunks: list[list[Any]]) -> None:
     """Each chunk is a list of contiguous tensors. On a GPU, the request follows the current stream."""
-    memory, after = ferry.MEMORY_HOST, {}
-    if device.type == "cuda":
-        memory = ferry.MEMORY_CUDA
-        after = {"flags": FLAG_CUDA_STREAM, "cuda_stream": torch.cuda.current_stream(device).cuda_stream}
-    spans = [ferry.c_spans(ferry.Span(part.data_ptr(), part.nbytes, memory, 0) for part in chunk) for chunk in chunks]
-    rows = [ferry.Item(b"%04d" % index, 4, each, len(each)) for index, each in enumerate(spans)]
-    with ferry.Request(function, kv, (ferry.Item * len(rows))(*rows), len(rows), keep=chunks, **after) as request:
-        request.ok()
+    call({str(index): chunk for index, chunk in enumerate(chunks)}).check()
 
 
 def keep_busy(device: Any) -> None:
@@ -52,20 +39,20 @@ def keep_busy(device: Any) -> None:
             square = square @ square
 
 
-def whole_tensor(kv: ferry.Handle, device: Any) -> bool:
+def whole_tensor(kv: ferry.Kv, device: Any) -> bool:
     expected = torch.randint(256, (9_000_001,), dtype=torch.uint8)
     start = expected.to(device)
     source, target = torch.zeros_like(start), torch.zeros_like(start)
     keep_busy(device)
     source.copy_(start)
-    transfer(ferry.lib.ferry_kv_put, kv, [[source]], device)
+    transfer(kv.put, [[source]])
     keep_busy(device)
     target.fill_(7)
-    transfer(ferry.lib.ferry_kv_get, kv, [[target]], device)
+    transfer(kv.get, [[target]])
     return torch.equal(target.cpu(), expected)
 
 
-def paged_cache(kv: ferry.Handle, device: Any) -> bool:
+def paged_cache(kv: ferry.Kv, device: Any) -> bool:
     source = torch.randn(2, LAYERS, BLOCKS, *BLOCK_SHAPE).to(device, torch.bfloat16)
     target, expected = torch.zeros_like(source), torch.zeros_like(source)
     written, read = (torch.randperm(BLOCKS)[: BLOCKS // 2] for _ in range(2))
@@ -74,8 +61,8 @@ def paged_cache(kv: ferry.Handle, device: Any) -> bool:
         planes = cache.flatten(0, 1)
         return [[plane[block] for plane in planes for block in some.tolist()] for some in table.split(BLOCKS_PER_CHUNK)]
 
-    transfer(ferry.lib.ferry_kv_put, kv, chunks(source, written), device)
-    transfer(ferry.lib.ferry_kv_get, kv, chunks(target, read), device)
+    transfer(kv.put, chunks(source, written))
+    transfer(kv.get, chunks(target, read))
     expected[:, :, read] = source[:, :, written]
     return torch.equal(target, expected)
 
@@ -92,11 +79,8 @@ def main(device: Any) -> int:
         ferry.Runtime() as runtime,
     ):
         stores = {"mem://torch": {}, f"file://{folder}/files": {}, f"cache://{folder}/cache": {"max_bytes": "24MiB"}}
-        os.mkdir(f"{folder}/files")
         for url, options in stores.items():
-            with ferry.Handle(
-                "ferry_kv", ferry.lib.ferry_kv_open, runtime, url.encode(), ferry.c_options(options)
-            ) as kv:
+            with ferry.Kv(url, runtime=runtime, **options) as kv:
                 for label, stream in streams.items():
                     for case in (whole_tensor, paged_cache):
                         with torch.cuda.stream(stream) if stream else contextlib.nullcontext():

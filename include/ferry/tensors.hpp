@@ -7,14 +7,6 @@ namespace ferry {
 
 using Shape = std::vector<uint64_t>;
 
-namespace detail {
-
-struct AnyUnit {
-  [[deprecated("Slice::share can cut an attention head in two: give it a unit")]] static uint64_t one() { return 1; }
-};
-
-}  // namespace detail
-
 // Positions start up to stop along one dimension.
 struct Slice {
   uint32_t dim;
@@ -43,16 +35,6 @@ struct Slice {
     const uint64_t first = uint64_t{rank} * heads / world_size, count = std::max(heads / world_size, 1u);
     return {dim, first * (length / heads), (first + count) * (length / heads)};
   }
-
-// It stays a warning under -Werror, so that old programs build.
-#pragma GCC diagnostic push
-#pragma GCC diagnostic warning "-Wdeprecated-declarations"
-  // Deprecated: share() with a unit of 1.
-  template <class Unit = detail::AnyUnit>
-  static Slice share(uint32_t dim, uint64_t length, uint32_t rank, uint32_t world_size) {
-    return share(dim, length, rank, world_size, Unit::one());
-  }
-#pragma GCC diagnostic pop
 };
 
 // A tensor or a slice of it, and the memory that holds it. A save needs the dtype, and the shape of the whole.

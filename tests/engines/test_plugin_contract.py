@@ -1,24 +1,22 @@
 """The LMCache plugin against its contract, without LMCache."""
 
-import importlib
 import select
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from support import ROOT
+from ferry.lmcache import FerryConnector
 from support.kv import KIB, Kv, noise
 from support.processes import eventually
 from support.tokens import names
 
 
-@pytest.fixture(params=["ferry.lmcache", "ferry_lmcache"])
-def connect(request, monkeypatch):
-    monkeypatch.syspath_prepend(ROOT / "examples" / "python")
+@pytest.fixture
+def connect():
     made = []
 
     def connect(store, **options):
-        made.append(importlib.import_module(request.param).FerryConnector(store.url, **store.options | options))
+        made.append(FerryConnector(store.url, **store.options | options))
         return made[-1]
 
     yield connect
