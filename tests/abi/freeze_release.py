@@ -1,4 +1,4 @@
-"""Archives a release's headers, some of its examples, and data that its library wrote. Run it once, at the release:
+"""Archives data that a release's library wrote. Run it once, at the release:
 
 make release && FERRY_BUILD=build PYTHONPATH=tests .tools/venv/bin/python tests/abi/freeze_release.py
 """
@@ -9,7 +9,7 @@ import tarfile
 import tempfile
 from pathlib import Path
 
-from support import ROOT, released
+from support import released
 from support.abi import Runtime, lib
 from support.checkpoint import Checkpoint
 from support.fs import Fs, model_folder, write_tree
@@ -19,8 +19,6 @@ from support.paged import offload
 from support.valkey import Valkey
 
 RELEASE = f"{lib.FERRY_ABI_MAJOR}.{lib.FERRY_ABI_MINOR}"
-EXAMPLES = """kv_offload.cpp model_pull.cpp tensor_load.cpp mq_client.cpp cluster_router.cpp progress.hpp
-    stop_signals.hpp shared_cache.cpp"""
 
 
 def write_data(folder, runtime, minio):
@@ -52,16 +50,14 @@ def write_offloads(folder, runtime, valkey):
     (folder / "paged-valkey.json").write_text(json.dumps(values))
 
 
-def pack(kind, root, paths, exact):
-    """It names no owner. Only `exact` keeps modes, times and extended attributes."""
-    with tarfile.open(released.FOLDER / f"released-{RELEASE}-{kind}.tar.gz", "x:gz") as archive:
-        for path in sorted(filter(Path.is_file, paths)):
+def pack(root):
+    """It names no owner, and keeps modes, times and extended attributes."""
+    with tarfile.open(released.FOLDER / f"released-{RELEASE}-data.tar.gz", "x:gz") as archive:
+        for path in sorted(filter(Path.is_file, root.rglob("*"))):
             member = tarfile.TarInfo(str(path.relative_to(root)))
-            member.size = path.stat().st_size
-            if exact:
-                member.mode = path.stat().st_mode & 0o777
-                xattrs = {released.XATTR + name: os.getxattr(path, name).decode() for name in user_xattrs(path)}
-                member.pax_headers = xattrs | {"mtime": "{}.{:09}".format(*divmod(path.stat().st_mtime_ns, 10**9))}
+            member.size, member.mode = path.stat().st_size, path.stat().st_mode & 0o777
+            xattrs = {released.XATTR + name: os.getxattr(path, name).decode() for name in user_xattrs(path)}
+            member.pax_headers = xattrs | {"mtime": "{}.{:09}".format(*divmod(path.stat().st_mtime_ns, 10**9))}
             with path.open("rb") as file:
                 archive.addfile(member, file)
 
@@ -71,11 +67,9 @@ def user_xattrs(path):
 
 
 if __name__ == "__main__":
-    sources = [*(ROOT / "include").rglob("*"), *(ROOT / "examples" / name for name in EXAMPLES.split())]
-    pack("sources", ROOT, sources, exact=False)
     with tempfile.TemporaryDirectory() as scratch, Minio(Path(scratch, "minio")) as minio, Runtime() as runtime:
         data = Path(scratch, "data")
         write_data(data, runtime, minio)
         with Valkey(Path(scratch, "valkey")) as valkey:
             write_offloads(data, runtime, valkey)
-        pack("data", data, data.rglob("*"), exact=True)
+        pack(data)

@@ -1,7 +1,5 @@
-// Passes every struct that starts with struct_size, at the size that an old header gives it. Each ends at a page that
-// cannot be touched, so a library that reads or writes a later field crashes.
-//
-// It prints the header's version and the structs' names. Put what a later release adds under #if FERRY_ABI_MINOR.
+// Passes every struct that starts with struct_size, and prints its name. Each ends at a page that cannot be touched, so a
+// library that reads or writes past that size crashes.
 #include <ferry.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -138,7 +136,6 @@ static void check_cluster_event(ferry_cluster *cluster) {
   ferry_cluster_router_release(router);
 }
 
-#if FERRY_ABI_MINOR >= 1
 static void check_paged_cache(void) {
   char blocks[] = "abcd----";
   ferry_kv *kv;
@@ -153,12 +150,10 @@ static void check_paged_cache(void) {
   CHECK(!strcmp(blocks, "abcdabcd"));
   ferry_kv_release(kv);
 }
-#endif
 
 // The argument is a directory to download into.
 int main(int argc, char **argv) {
   CHECK(argc == 2 && ferry_abi_version() >> 16 == FERRY_ABI_MAJOR);
-  printf("%d.%d\n", FERRY_ABI_MAJOR, FERRY_ABI_MINOR);
   ferry_fs *fs;
   ferry_cluster *cluster;
   submit = GUARDED(ferry_submit);
@@ -173,9 +168,7 @@ int main(int argc, char **argv) {
   check_mq_key();
   check_http_request(cluster);
   check_cluster_event(cluster);
-#if FERRY_ABI_MINOR >= 1
   check_paged_cache();
-#endif
 
   ferry_request_release(request);
   ferry_cluster_release(cluster);

@@ -1,10 +1,11 @@
 """The library says what it is, and refuses to be built as something less."""
 
 import os
+import re
 import subprocess
 import tomllib
 
-from support import ROOT
+from support import BUILD, ROOT
 from support.abi import lib, text
 from support.processes import run
 
@@ -13,6 +14,11 @@ def test_the_version_is_the_packages():
     version = tomllib.loads((ROOT / "Cargo.toml").read_text())["package"]["version"]
     assert text(lib.ferry_version()) == version
     assert version.startswith(f"{lib.FERRY_ABI_MAJOR}.{lib.FERRY_ABI_MINOR}.")
+
+
+def test_no_byte_after_a_sized_struct_is_touched(tmp_path):
+    sized = re.findall(r"uint32_t struct_size;[^}]*} (\w+);", (ROOT / "include/ferry.h").read_text())
+    assert set(run(BUILD / "tests/abi/sized_structs", tmp_path).stdout.split()) == set(sized)
 
 
 def test_the_build_stops_without_the_flags_for_libzmq(tmp_path):

@@ -9,7 +9,7 @@ from .checkpoint import Tensor, share, sliced
 from .paged import PagedCache
 
 FOLDER = ROOT / "tests" / "abi"
-RELEASES = sorted(path.stem.removeprefix("released-") for path in FOLDER.glob("released-*.txt"))
+RELEASES = sorted(path.name.split("-")[1] for path in FOLDER.glob("released-*-data.tar.gz"))
 XATTR = "SCHILY.xattr."
 
 
