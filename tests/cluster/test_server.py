@@ -14,7 +14,7 @@ import pytest
 
 from support.abi import FerryError
 from support.cluster import Cluster, Watch
-from support.processes import accepts, eventually, free_port
+from support.processes import accepts, eventually, first_quick_result, free_port
 
 JSON = "application/json"
 
@@ -246,12 +246,15 @@ def test_the_refusal_of_a_connection_waits_for_its_request(runtime):
     server = Cluster.serve(runtime, max_connections=1, idle_timeout="1h")
     with connect(server):
         eventually(lambda: runtime.metric("ferry_cluster_connections") == 1)
-        began = time.monotonic()
-        with connect(server) as second:
-            # A client that is silent for a second gets the reply in any case.
-            assert not select.select([second], [], [], 0.2)[0] or time.monotonic() - began >= 1
-            second.sendall(b"GET /get?key=k HTTP/1.1\r\n\r\n")
-            assert read_to_end(second).startswith(b"HTTP/1.1 429")
+
+        def ask_late():
+            with connect(server) as second:
+                is_early = bool(select.select([second], [], [], 0.2)[0])
+                second.sendall(b"GET /get?key=k HTTP/1.1\r\n\r\n")
+                return is_early, read_to_end(second)[:12]
+
+        # A client that is silent for a second gets the reply in any case.
+        assert first_quick_result(ask_late, seconds=1) == (False, b"HTTP/1.1 429")
         client = Cluster(runtime, server.url, timeout="90s")
         assert {client.set("k", "v" * 100_000, create_only=True).wait() for _ in range(20)} == {"BUSY"}
 

@@ -1,13 +1,11 @@
 """A put reads the device once, however often its stores need the bytes, in bounded memory."""
 
-import time
-
 import pytest
 
 from support.abi import Runtime
 from support.cuda import DeviceMemory
 from support.kv import KIB, MIB, Kv, noise
-from support.processes import eventually
+from support.processes import eventually, first_quick_result
 
 
 def read_from_the_device(runtime):
@@ -44,12 +42,15 @@ def test_a_batch_far_above_the_budget_takes_turns(request, kind):
     store, size, count = request.getfixturevalue(f"{kind}_store"), 100 * KIB, 40
     memory = DeviceMemory(noise(size * count))
     with Runtime(host_copy_budget="256KiB") as runtime, Kv(runtime, store.url, **store.options) as kv:
-        start = time.monotonic()
-        kv.put({str(i): memory.span(i * size, size) for i in range(count)}).ok()
-        took = time.monotonic() - start
-        assert b"".join(kv.read(str(i), size) for i in range(count)) == noise(size * count)
+
+        def put():
+            before = read_from_the_device(runtime)
+            kv.put({str(i): memory.span(i * size, size) for i in range(count)}).ok()
+            return read_from_the_device(runtime) - before
+
         # If the machine freezes for a second, those who are waiting give up and read again.
-        assert read_from_the_device(runtime) == memory.size or took >= 1
+        assert first_quick_result(put, seconds=1) == memory.size
+        assert b"".join(kv.read(str(i), size) for i in range(count)) == noise(size * count)
         eventually(lambda: held(runtime) == 0)
 
 

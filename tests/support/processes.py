@@ -94,6 +94,15 @@ class Server:
         self.stop()
 
 
+def first_quick_result(attempt: Callable[[], Any], seconds: float) -> Any:
+    """For a result that holds only until a timeout of the library's. It fails if the machine is never that quick."""
+    for _ in range(30):
+        began, result = time.monotonic(), attempt()
+        if time.monotonic() - began < seconds:
+            return result
+    raise AssertionError(f"no attempt took less than {seconds} s")
+
+
 def example(name: str) -> Path:
     return BUILD / "examples" / name
 
