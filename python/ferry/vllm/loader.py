@@ -68,7 +68,7 @@ def _batches(tensors: Tensors, limit: int) -> Iterator[list[str]]:
 
 def _fetch(tensors: Tensors, names: list[str]) -> tuple[dict[str, torch.Tensor], Request]:
     def allocate(name: str) -> torch.Tensor:
-        dtype, shape, _ = tensors[name]
+        dtype, shape = tensors[name].dtype, tensors[name].array_shape
         if dtype not in _TORCH_DTYPES:
             raise TypeError(f"{name} is {dtype}, which this PyTorch does not have")
         return torch.empty(shape, dtype=_TORCH_DTYPES[dtype], device="cpu")
