@@ -13,8 +13,12 @@ mod target;
 #[expect(dead_code, reason = "the command uses only some")]
 #[path = "../../src/runtime/codes.rs"]
 mod codes;
+#[path = "../../src/runtime/option_owners.rs"]
+mod option_owners;
 #[path = "../../src/runtime/options_file.rs"]
 mod options_file;
+#[path = "../../src/runtime/text.rs"]
+mod text;
 #[cfg_attr(not(test), expect(dead_code, reason = "the command uses only some"))]
 #[path = "../../src/runtime/units.rs"]
 mod units;

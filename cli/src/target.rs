@@ -7,15 +7,10 @@ use tempfile::TempDir;
 use crate::codes::{FERRY_INVALID, FERRY_NOT_FOUND};
 use crate::error::{Error, Result, at};
 use crate::library::{Fs, Kv};
+use crate::option_owners::Owner;
 use crate::options_file::{self, Setting};
 use crate::units::{ambiguity, parse_duration, parse_size};
 
-// A server's options file serves every command, so each handle gets only the options that it takes.
-const OF_RUNTIME: &str = "io_threads callback_threads file_threads max_requests max_descriptors memory_budget \
-    pinned_pool cuda_batch host_copy_budget bulk_rate copy receive";
-const OF_KV: &str = "require_checksum size_cache_entries hit_ttl miss_ttl breaker_failures breaker_probe_interval";
-const OF_FS: &str = "max_fetch_bytes max_files lock";
-const OF_TIERS: &str = "write max_backlog";
 const CACHE_FILE: &str = "ferry-cache";
 
 #[derive(Clone, Default)]
@@ -25,9 +20,8 @@ impl Options {
     pub fn parse(pairs: &[String]) -> Result<Self> {
         // The text is not repeated, because it may be a secret.
         let malformed = || Error::invalid("an option is not of the form name=value");
-        let split = |pair: &String| pair.split_once('=').map(|(name, value)| (name.trim().into(), value.into()));
-        let pairs = pairs.iter().map(split).collect::<Option<_>>().ok_or_else(malformed)?;
-        options_file::expand(pairs).map(Self).map_err(Error::invalid)
+        let given = pairs.iter().map(|pair| Setting::parse(pair, None)).collect::<Option<_>>().ok_or_else(malformed)?;
+        options_file::expand(given).map(Self).map_err(Error::invalid)
     }
 
     pub fn get(&self, name: &str) -> Option<&str> {
@@ -38,17 +32,17 @@ impl Options {
         Self(self.0.iter().filter(|setting| keep(&setting.name)).cloned().collect())
     }
 
+    /// With their places, for the library's errors.
     fn pairs(&self) -> Vec<String> {
-        self.0.iter().map(|Setting { name, value, .. }| format!("{name}={value}")).collect()
+        let entries = |Setting { name, value, place }: &Setting| {
+            [place.as_ref().map(|place| format!("#{place}")), Some(format!("{name}={value}"))]
+        };
+        self.0.iter().flat_map(entries).flatten().collect()
     }
 }
 
-fn is_in(names: &str, name: &str) -> bool {
-    names.split(' ').any(|known| known == name)
-}
-
 fn is_of_tiers(name: &str) -> bool {
-    name.starts_with("tier.") || is_in(OF_TIERS, name)
+    Owner::of(name) == Some(Owner::Tiers)
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -167,7 +161,7 @@ impl Target {
 
     /// `names` are separated by spaces.
     pub fn without(&self, names: &str) -> Self {
-        Self { options: self.options.filter(|name| !is_in(names, name)), ..self.clone() }
+        Self { options: self.options.filter(|name| names.split(' ').all(|other| other != name)), ..self.clone() }
     }
 
     pub fn without_tiers(&self) -> Self {
@@ -187,7 +181,9 @@ impl Target {
             let options = Options(self.options.0.iter().filter_map(own).collect());
             // The library takes no relative path.
             let is_url = url.contains("://") || url.starts_with('/');
-            let refusal = || self.locate(Error::invalid(format!("option tier.{name} must be a URL")));
+            let head = self.options.0.iter().rfind(|setting| setting.name.strip_prefix("tier.") == Some(name));
+            let place = head.and_then(|head| head.place.as_ref()).map(|place| format!("{place}: ")).unwrap_or_default();
+            let refusal = || Error::invalid(format!("{place}option tier.{name} must be a URL"));
             tiers.push((name.to_owned(), if is_url { Self::new(url, options) } else { Err(refusal()) }));
         }
         tiers
@@ -219,7 +215,7 @@ impl Target {
 
     /// The store as a server would open it.
     pub fn open_kv(&self) -> Result<Kv> {
-        self.open(Kv::open, |name| is_in(OF_FS, name))
+        self.open(Kv::open, &[Owner::Kv, Owner::Tiers])
     }
 
     /// The store alone, to look at or clean. A cache is not made or resized, and its order of eviction is left alone.
@@ -253,17 +249,14 @@ impl Target {
     }
 
     pub fn open_fs(&self) -> Result<Fs> {
-        self.open(Fs::open, |name| is_in(OF_KV, name) || is_of_tiers(name))
+        self.open(Fs::open, &[Owner::Fs])
     }
 
-    fn open<T>(&self, open: fn(&[String], &str, &[String]) -> Result<T>, is_foreign: fn(&str) -> bool) -> Result<T> {
-        let of_runtime = self.options.filter(|name| is_in(OF_RUNTIME, name));
-        let own = self.options.filter(|name| !is_in(OF_RUNTIME, name) && !is_foreign(name));
-        open(&of_runtime.pairs(), &self.url(), &own.pairs()).map_err(|error| self.locate(error))
-    }
-
-    fn locate(&self, error: Error) -> Error {
-        Error::new(error.status, options_file::locate(&self.options.0, &error.message))
+    /// A server's options file serves every command, so each handle gets only the options that it takes.
+    fn open<T>(&self, open: fn(&[String], &str, &[String]) -> Result<T>, owners: &[Owner]) -> Result<T> {
+        let of_runtime = self.options.filter(|name| Owner::of(name) == Some(Owner::Runtime));
+        let own = self.options.filter(|name| Owner::of(name).is_none_or(|owner| owners.contains(&owner)));
+        open(&of_runtime.pairs(), &self.url(), &own.pairs())
     }
 
     pub fn nothing_there(&self) -> Error {

@@ -32,7 +32,7 @@ pub fn for_rank(rank: u32, world_size: u32, options: &mut Options) -> Result<Str
         ("prefix", !prefixes.is_empty() && strategy != Strategy::RoundRobin, "round_robin"),
     ];
     if let Some((name, _, strategies)) = misplaced.iter().find(|(_, is_misplaced, _)| *is_misplaced) {
-        return Err(Error::invalid(format!("option {name} needs the strategy {strategies}")));
+        return Err(Error::option(name, format!("needs the strategy {strategies}")));
     }
     if world_size == 0 {
         return Err(Error::invalid("world_size is 0"));

@@ -72,7 +72,7 @@ impl Client {
         let base = format!("{scheme}://{rest}");
         base.parse::<Uri>().map_err(|error| Error::invalid(format!("the URL is malformed: {error}")))?;
         if scheme == "http" && options.text("ca_bundle").is_some() {
-            return Err(Error::invalid("option ca_bundle needs an https:// URL: http:// sends all in the clear"));
+            return Err(Error::option("ca_bundle", "needs an https:// URL: http:// sends all in the clear"));
         }
         let authorization = protocol::token(options)?.map(|token| {
             let mut value = HeaderValue::from_str(&format!("Bearer {token}")).expect("a token is printable ASCII");

@@ -35,7 +35,7 @@ impl Position {
 pub fn token(options: &mut Options) -> Result<Option<Arc<str>>> {
     match options.text("token") {
         Some(token) if token.is_empty() || !token.bytes().all(|byte| byte.is_ascii_graphic()) => {
-            Err(Error::invalid("option token must be printable ASCII without spaces or line ends, and not empty"))
+            Err(Error::option("token", "must be printable ASCII without spaces or line ends, and not empty"))
         }
         token => Ok(token.map(Arc::from)),
     }

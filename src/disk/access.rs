@@ -89,7 +89,7 @@ pub fn share(file: &File, group: u32, mode: u32) -> io::Result<()> {
 pub fn group_option(options: &mut Options) -> Result<Option<u32>> {
     let group = options.text("group").map(|name| {
         let by_name = || Some(Group::from_name(&name).ok()??.gid.as_raw());
-        let unknown = || Error::invalid(format!("option group is '{name}', which is no group's name or number"));
+        let unknown = || Error::option("group", format!("is '{name}', which is no group's name or number"));
         name.trim().parse().ok().or_else(by_name).ok_or_else(unknown)
     });
     group.transpose()

@@ -67,9 +67,7 @@ pub unsafe fn options(owner: &'static str, list: *const *const c_char) -> Result
         }
         pairs.push(pair);
     }
-    let mut options = Options::parse(owner, pairs)?;
-    guard::note_settings(options.read_files()?);
-    Ok(options)
+    Options::parse(owner, pairs).inspect(|options| guard::note_settings(options.placed()))
 }
 
 /// A wait's limit, where -1 means none.

@@ -5,8 +5,8 @@ use std::ffi::{CString, c_char};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use super::types::ferry_status;
-use crate::runtime::options_file::{self, Setting};
-use crate::runtime::{Error, Result, Status, c_line, fork, panic_error};
+use crate::runtime::options_file::Setting;
+use crate::runtime::{Error, Result, Status, c_line, fork, locate, panic_error};
 
 thread_local! {
     static LAST_ERROR: RefCell<CString> = RefCell::default();
@@ -37,7 +37,8 @@ fn run<T>(f: impl FnOnce() -> Result<T>) -> Result<T, Status> {
     };
     let settings = SETTINGS.try_with(RefCell::take).unwrap_or_default();
     result.map_err(|error: Error| {
-        set_last_error(c_line(&options_file::locate(&settings, &error.message)));
+        let error = locate(&settings, error);
+        set_last_error(c_line(&error.message));
         error.status
     })
 }

@@ -46,10 +46,10 @@ impl Settings {
         let queue_bytes = options.size("queue_bytes", GIB, KIB..=TIB)? as usize;
         let spin = options.duration("spin", Duration::from_micros(100))?;
         if spin > MAX_SPIN {
-            return Err(Error::invalid(format!("option spin must be at most {}", format_duration(MAX_SPIN))));
+            return Err(Error::option("spin", format!("must be at most {}", format_duration(MAX_SPIN))));
         }
         options.finish()?;
-        let missing = || Error::invalid(format!("option dialect is required, and must be {}", Dialect::CHOICES));
+        let missing = || Error::option("dialect", format!("is required, and must be {}", Dialect::CHOICES));
         Ok(Self { dialect: dialect.ok_or_else(missing)?, dead_after, max_message, queue_size, queue_bytes, spin })
     }
 

@@ -37,7 +37,7 @@ impl Proxies {
         let by_tls = match options.text("proxy") {
             Some(url) if url.trim().eq_ignore_ascii_case("none") => return Ok(Self::default()),
             Some(url) => {
-                Proxy::parse("option proxy", &url)?;
+                Proxy::parse("option proxy", &url).map_err(|error| error.about("proxy"))?;
                 [(); 2].map(|()| Some(("option proxy", url.clone())))
             }
             None => [["http_proxy", "HTTP_PROXY"], ["https_proxy", "HTTPS_PROXY"]].map(variable),

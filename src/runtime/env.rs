@@ -1,12 +1,8 @@
 //! The environment, copied when a handle opens: reading it later, on our threads, would race with the host's `setenv`.
 
 use std::collections::HashMap;
-use std::fs::File;
-use std::io::{self, ErrorKind, Read};
 
 use super::{Error, Result};
-
-const MAX_SETTINGS: u64 = 4 << 20;
 
 #[derive(Clone, Default)]
 pub struct Env(pub HashMap<String, String>);
@@ -42,11 +38,4 @@ impl Env {
         }
         Ok(expanded + rest)
     }
-}
-
-/// A file of settings, certificates or a token, which may be a pipe. It blocks.
-pub fn read_settings(path: &str) -> io::Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    File::open(path)?.take(MAX_SETTINGS + 1).read_to_end(&mut bytes)?;
-    if bytes.len() as u64 > MAX_SETTINGS { Err(ErrorKind::FileTooLarge.into()) } else { Ok(bytes) }
 }

@@ -54,7 +54,7 @@ impl Status {
     }
 
     pub fn error(self, message: impl Into<String>) -> Error {
-        Error { status: self, message: message.into(), retry: Retry::Never, size: 0 }
+        Error { status: self, message: message.into(), retry: Retry::Never, size: 0, option: None }
     }
 }
 
@@ -76,11 +76,29 @@ pub struct Error {
     pub retry: Retry,
     /// The true size, for `SizeMismatch`.
     pub size: u64,
+    /// The option that is at fault, as `name` or `name=value`. It is never shown.
+    pub option: Option<Box<str>>,
 }
 
 impl Error {
     pub fn invalid(message: impl Into<String>) -> Self {
         Status::Invalid.error(message)
+    }
+
+    /// "option NAME", followed by `fault`.
+    pub fn option(name: &str, fault: impl fmt::Display) -> Self {
+        Self::invalid(format!("option {name} {fault}")).about(name)
+    }
+
+    /// Lets the caller be told the line of an options file.
+    pub fn about(self, option: &str) -> Self {
+        Self { option: Some(option.into()), ..self }
+    }
+
+    /// For an error of a group of options, such as `tier.ram`.
+    pub fn in_group(self, group: &str) -> Self {
+        let option = self.option.as_ref().map_or(group.to_owned(), |option| format!("{group}.{option}"));
+        self.about(&option)
     }
 
     /// The peer failed in a way that may pass.

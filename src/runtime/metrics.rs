@@ -28,7 +28,7 @@ impl Metrics {
         if !all.contains_key(label) {
             if !(1..=128).contains(&label.len()) || all.len() == MAX_LABELS {
                 let limits = format!("1 to 128 bytes, and a runtime may have {MAX_LABELS} different ones");
-                return Err(Error::invalid(format!("option label must have {limits}")));
+                return Err(Error::option("label", format!("must have {limits}")));
             }
             let registry = Registry::new_custom(None, Some([("handle".to_owned(), label.to_owned())].into()));
             let registry = registry.expect("only a prefix can be wrong");

@@ -4,6 +4,7 @@ use std::fmt::Display;
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
+use super::option_owners::Owner;
 use super::options_file::{self, Setting};
 use super::units::{ambiguity, format_duration, format_size, parse_duration, parse_size};
 use super::{Error, Result};
@@ -12,31 +13,32 @@ use super::{Error, Result};
 pub struct Options {
     /// What is being configured, such as `kv`.
     owner: &'static str,
-    given: Vec<(String, String)>,
+    given: Vec<Setting>,
     known: Vec<&'static str>,
 }
 
 impl Options {
+    /// Reads each `options_file`, which blocks. An entry that starts with `#` says where the next one came from.
     pub fn parse<'a>(owner: &'static str, pairs: impl IntoIterator<Item = &'a str>) -> Result<Self> {
-        let split = |(index, pair): (usize, &str)| match pair.split_once('=') {
-            Some((name, value)) => Ok((name.trim().to_owned(), value.to_owned())),
+        let (mut settings, mut place) = (Vec::new(), None);
+        for (index, pair) in pairs.into_iter().enumerate() {
+            if let Some(origin) = pair.strip_prefix('#') {
+                place = Some(origin.to_owned());
+                continue;
+            }
             // The text may be a secret that lost its name, so only what looks like a name is repeated.
-            None if is_name(pair) => Err(Error::invalid(format!("option '{pair}' is not of the form name=value"))),
-            None => Err(Error::invalid(format!("the option at index {index} is not of the form name=value"))),
-        };
-        let given = pairs.into_iter().enumerate().map(split).collect::<Result<_>>()?;
-        Ok(Self { owner, given, known: Vec::new() })
+            let shown =
+                || if is_name(pair) { format!("option '{pair}'") } else { format!("the option at index {index}") };
+            let malformed = || Error::invalid(format!("{} is not of the form name=value", shown()));
+            settings.push(Setting::parse(pair, place.take()).ok_or_else(malformed)?);
+        }
+        let given = options_file::expand(settings).map_err(Error::invalid)?;
+        Ok(Self { owner, given, known: vec![options_file::OPTION] })
     }
 
-    /// Adds the settings of each `options_file`, which blocks. If there is one, it returns where all options came from.
-    pub fn read_files(&mut self) -> Result<Vec<Setting>> {
-        self.known.push(options_file::OPTION);
-        if self.given.iter().all(|(name, _)| name != options_file::OPTION) {
-            return Ok(Vec::new());
-        }
-        let settings = options_file::expand(std::mem::take(&mut self.given)).map_err(Error::invalid)?;
-        self.given = settings.iter().map(|setting| (setting.name.clone(), setting.value.clone())).collect();
-        Ok(settings)
+    /// All that were given, if any has a place, for `locate`.
+    pub fn placed(&self) -> Vec<Setting> {
+        if self.given.iter().any(|setting| setting.place.is_some()) { self.given.clone() } else { Vec::new() }
     }
 
     /// Every value of an option that may be repeated, exactly as given.
@@ -107,58 +109,73 @@ impl Options {
         parse: impl Fn(&str) -> Option<T>,
     ) -> Result<T> {
         self.take(name, shown_default).iter().try_fold(default, |_, text| {
-            if let Some(why) = ambiguity(text.trim()) {
-                return Err(Error::invalid(format!("option {name} is '{text}', but {why}")));
+            let fault =
+                |why| Error::option(name, format_args!("is '{text}', but {why}")).about(&format!("{name}={text}"));
+            match ambiguity(text.trim()) {
+                Some(why) => Err(fault(why.to_string())),
+                None => parse(&text.trim().to_lowercase()).ok_or_else(|| fault(format!("must be {expected}"))),
             }
-            parse(&text.trim().to_lowercase())
-                .ok_or_else(|| Error::invalid(format!("option {name} is '{text}', but must be {expected}")))
         })
     }
 
     /// Takes every `KIND.NAME=VALUE`, with its `KIND.NAME.OPTION=VALUE` options, in the order in which the names were given.
     pub fn groups(&mut self, kind: &str) -> Result<Vec<(String, String, Self)>> {
         let prefix = format!("{kind}.");
-        let taken = self.given.extract_if(.., |(name, _)| name.starts_with(&prefix));
-        let (members, heads): (Vec<_>, Vec<_>) = taken
-            .map(|(name, value)| (name[prefix.len()..].to_owned(), value))
-            .partition(|(name, _)| name.contains('.'));
+        let taken = self.given.extract_if(.., |setting| setting.name.starts_with(&prefix));
+        let (members, heads): (Vec<_>, Vec<_>) = taken.partition(|setting| setting.name[prefix.len()..].contains('.'));
         let mut groups = Vec::<(String, String, Self)>::new();
-        for (name, value) in heads {
+        for Setting { name: whole, value, .. } in heads {
+            let name = whole[prefix.len()..].to_owned();
             if name.is_empty()
                 || name.len() > 64
                 || !name.bytes().all(|c| c.is_ascii_alphanumeric() || b"_-".contains(&c))
             {
-                return Err(Error::invalid(format!("a {kind}'s name must be 1 to 64 letters, digits, '_' or '-'")));
+                return Err(Error::invalid(format!("a {kind}'s name must be 1 to 64 letters, digits, '_' or '-'"))
+                    .about(&whole));
             }
             match groups.iter_mut().find(|group| group.0 == name) {
                 Some(group) => group.1 = value,
                 None => groups.push((name, value, Self { owner: self.owner, given: Vec::new(), known: Vec::new() })),
             }
         }
-        for (name, value) in members {
-            let (name, option) = name.split_once('.').unwrap_or_default();
+        for member in members {
+            let (name, option) = member.name[prefix.len()..].split_once('.').unwrap_or_default();
             let group = groups.iter_mut().find(|group| group.0 == name);
-            let lone = || {
-                Error::invalid(format!("option {prefix}{name:.64}.{option:.64} is given, but no {prefix}{name:.64}"))
-            };
-            group.ok_or_else(lone)?.2.given.push((option.to_owned(), value));
+            let lone = || Error::option(&member.name, format_args!("is given, but no {prefix}{name:.64}"));
+            group.ok_or_else(lone)?.2.given.push(Setting { name: option.to_owned(), ..member });
         }
         Ok(groups)
     }
 
     /// Fails if an option was given that nobody took.
     pub fn finish(&self) -> Result<()> {
-        let Some((name, _)) = self.given.first() else { return Ok(()) };
+        let Some(Setting { name, .. }) = self.given.first() else { return Ok(()) };
         let shown = if is_name(name) { name } else { "(not a name)" };
-        let hint = nearest(name, self.known.iter().copied()).map(|near| format!("; the nearest valid one is '{near}'"));
-        Err(Error::invalid(format!("unknown {} option '{shown}'{}", self.owner, hint.unwrap_or_default())))
+        let hint = match Owner::of(name) {
+            Some(Owner::Runtime) => Some("; it is one of the runtime's".to_owned()),
+            _ => nearest(name, self.known.iter().copied()).map(|near| format!("; the nearest valid one is '{near}'")),
+        };
+        Err(Error::invalid(format!("unknown {} option '{shown}'{}", self.owner, hint.unwrap_or_default())).about(name))
     }
 
     fn take(&mut self, name: &'static str, default: &dyn Display) -> Vec<String> {
         // The options page is checked against these records.
         log::debug!("{} option {name} defaults to {default}", self.owner);
         self.known.push(name);
-        self.given.extract_if(.., |(given, _)| given == name).map(|(_, value)| value).collect()
+        self.given.extract_if(.., |setting| setting.name == name).map(|setting| setting.value).collect()
+    }
+}
+
+/// Puts the file and line before an error that is about one of the `settings`, or about the group that one starts.
+pub fn locate(settings: &[Setting], error: Error) -> Error {
+    let Some(option) = error.option.as_deref() else { return error };
+    let (name, value) = option.split_once('=').map_or((option, None), |(name, value)| (name, Some(value)));
+    let own = settings.iter().rfind(|setting| setting.name == name && value.is_none_or(|value| value == setting.value));
+    let group =
+        || settings.iter().rfind(|setting| name.rsplit_once('.').is_some_and(|(group, _)| setting.name == group));
+    match own.or_else(group).and_then(|setting| setting.place.as_ref()) {
+        Some(place) => error.context(place),
+        None => error,
     }
 }
 

@@ -73,6 +73,14 @@ def test_a_mistake_names_the_file_and_the_line(runtime, write, line, cause):
     assert f"{file}, line 3: " in str(raised.value) and cause in str(raised.value) and "hush" not in str(raised.value)
 
 
+def test_the_line_is_that_of_the_mistake_and_not_of_a_word_in_the_error(runtime, write):
+    with pytest.raises(FerryError, match="line 1: option timeout is 'soon'"):
+        Kv(runtime, "mem://b", options_file=write("timeout=soon\ntimeout=1s"))
+    with pytest.raises(FerryError, match="bucket") as raised:
+        Kv(runtime, "s3://bucket:9000", options_file=write("endpoint=http://127.0.0.1:1"))
+    assert "option endpoint" in str(raised.value) and "line" not in str(raised.value)
+
+
 def test_a_direct_mistake_is_not_blamed_on_the_file(runtime, write):
     with pytest.raises(FerryError, match="'soon'") as raised:
         Kv(runtime, "mem://b", options_file=write("timeout=1s\nverify=no"), timeout="soon")

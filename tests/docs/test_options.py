@@ -1,9 +1,10 @@
 """docs/options.md lists exactly the options that the library takes, with their defaults."""
 
+import os
 import re
 from collections import defaultdict
 
-from support import ROOT, checkpoint, cluster, fs, mq
+from support import ROOT, checkpoint, cli, cluster, fs, mq
 from support.abi import Runtime, captured_log
 from support.kv import Kv
 from support.processes import free_port
@@ -78,6 +79,19 @@ def test_the_options_page_is_true(tmp_path):
     pages = documented()
     assert set(taken) == set(re.findall(r'options\("(\w+)"', source)) == set(pages)
     assert {owner: taken[owner] ^ pages[owner] for owner in taken if taken[owner] != pages[owner]} == {}
+
+
+def test_the_command_gives_each_option_to_the_handle_that_takes_it(tmp_path):
+    pages, store = documented(), fs.write_tree(tmp_path / "store", {"f": b"x"})
+    names = {name for name, _ in pages["runtime"] | (pages["fs"] ^ pages["kv"])}
+    with captured_log() as log:
+        Kv(runtime := Runtime(), store), fs.Fs(runtime, store)
+    taken = dict(re.findall(r"option (\w+) defaults to (.*)", "\n".join(log)))
+    values = {"max_descriptors": 100, "max_backlog": "1MiB", "group": os.getegid(), "bulk_rate": "1GiB"}
+    options = {name: values.get(name, taken[name]) for name in names & set(taken) - {"timeout"}}
+    assert len(options) > 20
+    for command in "ls", "doctor":
+        cli.ferry(command, store, options=options)
 
 
 def test_links_between_pages_lead_somewhere():

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from support.abi import FerryError
+from support.checkpoint import Tensors
 from support.fs import Fs, read_tree, write_tree
 from support.models import snapshot
 from support.mounts import runtime_without
@@ -45,6 +46,11 @@ def test_nothing_is_pulled_until_an_interrupted_push_is_finished(s3, proxied, pr
     assert push.wait() == "CANCELLED"
     for request in [s3.pull_model("m", dest), s3.pull_lora("base:m", cache=tmp_path), s3.model_identity("m")]:
         assert request.wait() == "CONFLICT" and "push" in request.errors[0]
+    s3.put(shards := {f"m/{name}.safetensors": (2).to_bytes(8, "little") + b"{}" for name in "ab"})
+    with pytest.raises(FerryError, match="CONFLICT.*push"):
+        Tensors(s3, "m")
+    for name in shards:
+        s3.remove(name).ok()
     s3.download("m", tmp_path / "mirror").ok()
     assert s3.push_model(tmp_path / "mirror", "other").wait() == "CONFLICT"
     assert read_tree(snapshot(dest)) == OLD

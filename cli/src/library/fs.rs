@@ -3,12 +3,13 @@ use indicatif::ProgressBar;
 use super::request::pages;
 use super::{Entry, Memory, Owned, Request, Texts, allocate, batches, c, check};
 use crate::error::Result;
-use crate::ffi::{self, ExtraFiles, Handle, Tensor, TensorInfo, Text, TreeFn, api};
+use crate::ffi::{self, Handle, Text, api, ferry_extra_files, ferry_tensor, ferry_tensor_info};
 use crate::output;
 
-/// The root of a filesystem, and callbacks that are not set.
+type TreeFn = unsafe extern "C" fn(Handle, Text, Text, *const Text, *const ffi::ferry_submit, *mut Handle) -> i32;
+
+/// The root of a filesystem.
 const TOP: Text = std::ptr::null();
-const NONE: Handle = std::ptr::null_mut();
 
 pub struct Fs {
     handle: Owned,
@@ -72,7 +73,7 @@ impl Fs {
     /// Each extra is a filesystem, and the directory for its files.
     pub fn pull(&self, directory: &str, extras: &[(Self, String)], options: &[String]) -> Result<Request> {
         let (directory, places) = (c(directory)?, extras.iter().map(|extra| c(&extra.1)).collect::<Result<Vec<_>>>()?);
-        let extra = |((fs, _), place): (&(Self, _), &std::ffi::CString)| ExtraFiles {
+        let extra = |((fs, _), place): (&(Self, _), &std::ffi::CString)| ferry_extra_files {
             fs: fs.handle.0,
             folder: TOP,
             directory: place.as_ptr(),
@@ -103,7 +104,7 @@ impl Fs {
     fn long(
         &self,
         options: &[String],
-        call: impl FnOnce(*const Text, *const ffi::Submit, *mut Handle) -> i32,
+        call: impl FnOnce(*const Text, *const ffi::ferry_submit, *mut Handle) -> i32,
     ) -> Result<Request> {
         let options = Texts::new(options)?;
         Request::run(0, Some(&output::byte_bar()), |submit, out| call(options.get(), submit, out))?.ok()
@@ -130,23 +131,25 @@ impl Fs {
         bar.set_length(opened.bytes());
         let tensors = Owned::new(api.tensors_release, |out| unsafe { (api.tensors_take)(opened.0.0, out) })?;
         let info = |index| {
-            let mut info = TensorInfo { struct_size: size_of::<TensorInfo>() as u32, ..TensorInfo::default() };
+            let mut info = ferry_tensor_info {
+                struct_size: size_of::<ferry_tensor_info>() as u32,
+                ..ferry_tensor_info::default()
+            };
             check(unsafe { (api.tensors_info)(tensors.0, index, &raw mut info) }).map(|()| info)
         };
         let infos: Vec<_> = (0..unsafe { (api.tensors_count)(tensors.0) }).map(info).collect::<Result<_>>()?;
         for batch in batches(&infos, |info| info.size) {
             let mut buffers: Vec<_> = batch.iter().map(|info| allocate(info.size)).collect::<Result<_>>()?;
             let spans: Vec<_> = buffers.iter_mut().map(|buffer| Memory::host(buffer).0).collect();
-            let item = |(info, spans): (&TensorInfo, &ffi::Span)| Tensor {
+            let item = |(info, spans): (&ferry_tensor_info, &ffi::ferry_span)| ferry_tensor {
                 name: info.name,
-                slice: [0; 3],
                 spans,
                 span_count: 1,
-                unused: [0; 3],
+                ..Default::default()
             };
             let items: Vec<_> = batch.iter().zip(&spans).map(item).collect();
             let loaded = Request::run(0, None, |submit, out| unsafe {
-                (api.tensors_load)(tensors.0, items.as_ptr(), items.len(), NONE, NONE, NONE, submit, out)
+                (api.tensors_load)(tensors.0, items.as_ptr(), items.len(), None, Handle::default(), None, submit, out)
             })?;
             for (info, result) in batch.iter().zip(loaded.items()) {
                 bar.inc(info.size);
@@ -185,6 +188,8 @@ impl Writer {
 pub fn model_folder(id: &str, options: &[String]) -> Result<String> {
     let (id, options, mut path, mut len) = (c(id)?, Texts::new(options)?, [0; 8192], 0);
     // SAFETY: the buffer has that capacity.
-    check(unsafe { (api().model_folder)(id.as_ptr(), options.get(), path.as_mut_ptr(), path.len(), &raw mut len) })?;
+    check(unsafe {
+        (api().model_folder)(id.as_ptr(), options.get(), path.as_mut_ptr().cast(), path.len(), &raw mut len)
+    })?;
     Ok(String::from_utf8_lossy(&path[..len]).into_owned())
 }

@@ -3,8 +3,9 @@ use std::collections::BTreeMap;
 use super::request::pages;
 use super::{Entry, Memory, Owned, Request, Texts, allocate, c};
 use crate::error::Result;
-use crate::ffi::{BatchFn, Item, Span, api};
+use crate::ffi::{Handle, api, ferry_item, ferry_span, ferry_submit};
 
+type BatchFn = unsafe extern "C" fn(Handle, *const ferry_item, usize, *const ferry_submit, *mut Handle) -> i32;
 type Facts = Vec<(String, String)>;
 
 pub struct Kv {
@@ -75,7 +76,7 @@ impl Kv {
         Request::run_to_end(|submit, out| unsafe { (api().kv_flush)(self.handle.0, submit, out) })
     }
 
-    fn batch(&self, call: BatchFn, flags: u32, items: impl Iterator<Item = Item>) -> Result<Request> {
+    fn batch(&self, call: BatchFn, flags: u32, items: impl Iterator<Item = ferry_item>) -> Result<Request> {
         let items: Vec<_> = items.collect();
         // SAFETY: the memory is borrowed until the request has completed.
         Request::run(flags, None, |submit, out| unsafe {
@@ -84,7 +85,7 @@ impl Kv {
     }
 }
 
-fn item(key: &str, span: Option<&Span>) -> Item {
+fn item(key: &str, span: Option<&ferry_span>) -> ferry_item {
     let spans = span.map_or(std::ptr::null(), std::ptr::from_ref);
-    Item { key: key.as_ptr(), key_len: key.len(), spans, span_count: span.is_some().into() }
+    ferry_item { key: key.as_ptr().cast(), key_len: key.len(), spans, span_count: span.is_some().into() }
 }

@@ -64,7 +64,10 @@ impl Texts {
 
 /// Host or device memory that stays valid for `'a`.
 #[derive(Clone, Copy)]
-pub struct Memory<'a>(ffi::Span, std::marker::PhantomData<&'a mut [u8]>);
+pub struct Memory<'a>(ffi::ferry_span, std::marker::PhantomData<&'a mut [u8]>);
+
+// SAFETY: it is only an address and a length.
+unsafe impl Sync for Memory<'_> {}
 
 impl<'a> Memory<'a> {
     pub fn host(bytes: &'a mut [u8]) -> Self {
@@ -76,7 +79,7 @@ impl<'a> Memory<'a> {
     }
 
     fn new(address: u64, len: usize, memory: u32) -> Self {
-        Self(ffi::Span { address, len: len as u64, memory, reserved: 0 }, Default::default())
+        Self(ffi::ferry_span { ptr: address as _, len: len as u64, memory, reserved: 0 }, Default::default())
     }
 }
 

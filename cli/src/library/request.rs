@@ -5,7 +5,7 @@ use indicatif::ProgressBar;
 use super::Owned;
 use crate::codes::*;
 use crate::error::{Error, Result};
-use crate::ffi::{self, Handle, Progress, Submit, api};
+use crate::ffi::{self, Handle, api, ferry_progress, ferry_submit};
 use crate::signals;
 
 const POLL_MS: i64 = 50;
@@ -27,7 +27,7 @@ impl Request {
     pub(super) fn run(
         flags: u32,
         bar: Option<&ProgressBar>,
-        call: impl FnOnce(*const Submit, *mut Handle) -> i32,
+        call: impl FnOnce(*const ferry_submit, *mut Handle) -> i32,
     ) -> Result<Self> {
         signals::check()?;
         let request = Self::start(flags, call)?;
@@ -46,12 +46,12 @@ impl Request {
     }
 
     /// For cleaning up, which must go on after a signal.
-    pub(super) fn run_to_end(call: impl FnOnce(*const Submit, *mut Handle) -> i32) -> Result<Self> {
+    pub(super) fn run_to_end(call: impl FnOnce(*const ferry_submit, *mut Handle) -> i32) -> Result<Self> {
         Self::start(0, call).inspect(|request| _ = request.wait(-1))
     }
 
-    fn start(flags: u32, call: impl FnOnce(*const Submit, *mut Handle) -> i32) -> Result<Self> {
-        let submit = Submit { struct_size: size_of::<Submit>() as u32, flags, ..Submit::default() };
+    fn start(flags: u32, call: impl FnOnce(*const ferry_submit, *mut Handle) -> i32) -> Result<Self> {
+        let submit = ferry_submit { struct_size: size_of::<ferry_submit>() as u32, flags, ..ferry_submit::default() };
         Owned::new(api().request_release, |out| call(&raw const submit, out)).map(Self)
     }
 
@@ -84,7 +84,12 @@ impl Request {
 
     pub fn data(&self) -> Option<String> {
         // SAFETY: the request is live, and a NUL follows its data.
-        unsafe { (api().request_data)(self.0.0, std::ptr::null_mut()).as_ref().map(|data| ffi::text(data)) }
+        unsafe {
+            (api().request_data)(self.0.0, std::ptr::null_mut())
+                .cast::<std::ffi::c_char>()
+                .as_ref()
+                .map(|data| ffi::text(data))
+        }
     }
 
     pub fn entries(&self) -> Vec<Entry> {
@@ -93,9 +98,9 @@ impl Request {
         unsafe {
             let first = (api().request_entries)(self.0.0, &raw mut count);
             let text = |start, len| String::from_utf8_lossy(std::slice::from_raw_parts(start, len)).into_owned();
-            let entry = |entry: &ffi::Entry| Entry {
-                name: text(entry.name, entry.name_len),
-                data: text(entry.data, entry.data_len),
+            let entry = |entry: &ffi::ferry_entry| Entry {
+                name: text(entry.name.cast(), entry.name_len),
+                data: text(entry.data.cast(), entry.data_len),
                 size: entry.size,
                 modified_ms: entry.modified_ms,
                 is_folder: entry.kind == FERRY_ENTRY_FOLDER,
@@ -105,8 +110,9 @@ impl Request {
         }
     }
 
-    pub fn progress(&self) -> Progress {
-        let mut progress = Progress { struct_size: size_of::<Progress>() as u32, ..Progress::default() };
+    pub fn progress(&self) -> ferry_progress {
+        let mut progress =
+            ferry_progress { struct_size: size_of::<ferry_progress>() as u32, ..ferry_progress::default() };
         // SAFETY: the request is live, and the struct is as large as it says.
         unsafe { (api().request_progress)(self.0.0, &raw mut progress) };
         progress

@@ -59,9 +59,9 @@ fn parse_entry(entry: &str) -> Result<(String, String)> {
             Err(Error::invalid("metadata names that start with 'ferry.' are reserved"))
         }
         Some((name, value)) => Ok((name.to_owned(), value.to_owned())),
-        None => Err(Error::invalid(format!(
-            "option metadata is '{entry:.80}', but must be NAME=VALUE, as in metadata=step=7"
-        ))),
+        None => {
+            Err(Error::option("metadata", format!("is '{entry:.80}', but must be NAME=VALUE, as in metadata=step=7")))
+        }
     }
 }
 

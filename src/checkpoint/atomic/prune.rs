@@ -16,7 +16,7 @@ pub fn prune(fs: Arc<Fs>, folder: &str, mut options: Options, submit: Submit) ->
     let (folder, is_dry_run) = (folder.to_owned(), options.flag("dry_run", false)?);
     let snapshot_age = options.limit("snapshots_unused_for", None)?;
     if snapshot_age.is_some() && options.text("keep").is_some() {
-        return Err(Error::invalid("option keep is for a checkpoint, and snapshots_unused_for for a model: give one"));
+        return Err(Error::option("keep", "is for a checkpoint, and snapshots_unused_for for a model: give one"));
     }
     let keep = options.count("keep", 2, 1..=1_000_000)?;
     options.finish()?;

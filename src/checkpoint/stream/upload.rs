@@ -42,7 +42,7 @@ impl StreamingUpload {
             (true, Some(_)) => return Err(Error::invalid("the options create_only and if_version exclude each other")),
             (false, Some(version)) if is_one_version(&version) => Condition::Version(version),
             (false, Some(_)) => {
-                return Err(Error::invalid("option if_version is not a version that a stat could give"));
+                return Err(Error::option("if_version", "is not a version that a stat could give"));
             }
         };
         let spill_folder = options.text("spill_folder").map_or_else(std::env::temp_dir, PathBuf::from);

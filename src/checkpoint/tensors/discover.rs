@@ -12,12 +12,12 @@ use crate::checkpoint::paths::join;
 use crate::checkpoint::{corrupt, fetch, unless_missing};
 use crate::disk::check_relative;
 use crate::fs::Fs;
+use crate::fs::model::revision::{PUSH_MARKER, check_not_pushing};
 use crate::fs::model::shard_names;
-use crate::runtime::{Job, Result, Status};
+use crate::runtime::{Job, Result, Status, decode};
 
 const SHARD_SUFFIX: &str = ".safetensors";
 const INDEX_SUFFIX: &str = ".safetensors.index.json";
-const BYTE_ORDER_MARK: &[u8] = b"\xef\xbb\xbf";
 
 #[derive(Deserialize)]
 struct Index {
@@ -80,8 +80,8 @@ impl Search<'_> {
 
     async fn indexed(&self, path: &str, index: Vec<u8>) -> Result<Catalog> {
         let fault = |text: String| corrupt(format!("{}: {text:.600}", join(self.fs.scope.name(), path)));
-        let index: Index = serde_json::from_slice(index.strip_prefix(BYTE_ORDER_MARK).unwrap_or(&index))
-            .map_err(|error| fault(format!("the index is malformed: {error}")))?;
+        let index: Index =
+            serde_json::from_str(&decode(&index)).map_err(|error| fault(format!("the index is malformed: {error}")))?;
         let (folder, mut homes) = (path.rsplit_once('/').map_or("", |(folder, _)| folder), index.weight_map);
         if homes.is_empty() {
             return Err(fault("the index names no tensors".to_owned()));
@@ -135,8 +135,18 @@ impl Search<'_> {
 
     /// A tensor that has a home in `homes` is taken from that file only.
     async fn shards(&self, files: Vec<String>, homes: &BTreeMap<String, String>) -> Result<Catalog> {
+        // One file is of one revision.
+        let folder = files.get(1).map(|file| file.rsplit_once('/').map_or("", |(folder, _)| folder).to_owned());
         let files = files.into_iter().map(|path| (path, None)).collect();
-        let (shards, headers) = read_headers(&self.fs.engine, files, self.limit, self.job).await?;
+        let read = read_headers(&self.fs.engine, files, self.limit, self.job).await;
+        // Afterwards: loads are pinned to these versions, so they notice a push that begins later.
+        if let Some(folder) = folder {
+            match self.fs.engine.object(&join(&folder, PUSH_MARKER), self.job.priority())?.stat().await {
+                Err(error) if matches!(error.status, Status::NotFound | Status::Denied) => {}
+                marker => check_not_pushing(Some(marker?.size), &join(self.fs.scope.name(), &folder))?,
+            }
+        }
+        let (shards, headers) = read?;
         let (mut metadata, mut entries) = (Metadata::new(), Vec::new());
         for (shard, header) in headers.into_iter().enumerate().rev() {
             metadata.extend(header.metadata);

@@ -6,7 +6,7 @@ use crate::disk::check_relative;
 use crate::disk::{read_regular, unless_missing};
 use crate::fs::Extent;
 use crate::fs::tree::{Files, Transfer};
-use crate::runtime::{Error, Result, Status};
+use crate::runtime::{Error, Result, Status, decode};
 use crate::store::Meta;
 
 pub const NAME: &str = "hash";
@@ -50,19 +50,13 @@ pub fn read(path: &Path) -> Result<Option<String>> {
     parse(&read_regular(path, MAX_BYTES)?).map(Some).map_err(named)
 }
 
-/// The result is safe as the name of one folder. PowerShell saves text as UTF-16.
+/// The result is safe as the name of one folder.
 pub fn parse(bytes: &[u8]) -> Result<String> {
-    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
-        let (pairs, odd) = rest.as_chunks();
-        String::from_utf16(&pairs.iter().copied().map(unit).collect::<Vec<_>>()).ok().filter(|_| odd.is_empty())
-    };
-    let text = match bytes {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        _ => String::from_utf8(bytes.to_vec()).ok(),
-    };
-    let text = text.ok_or_else(|| Status::Corrupt.error("the hash is not UTF-8 text"))?;
-    let hash = text.trim_matches(|c: char| c.is_whitespace() || c == '\u{feff}' || c == '\u{200b}');
+    let text = decode(bytes);
+    if text.contains(char::REPLACEMENT_CHARACTER) {
+        return Err(Status::Corrupt.error("the hash is not UTF-8 text"));
+    }
+    let hash = text.trim_matches(|c: char| c.is_whitespace() || c == '\u{200b}');
     if hash.contains(|c: char| c.is_control() || c.is_whitespace() || "/\\".contains(c))
         || check_relative(hash).is_err()
     {

@@ -48,7 +48,7 @@ impl Fs {
         job: Job,
     ) -> Result<Vec<String>> {
         if self.engine.capabilities().local_root.is_none() {
-            return Err(Error::invalid("option snapshots_unused_for needs a pulled model's local directory"));
+            return Err(Error::option("snapshots_unused_for", "needs a pulled model's local directory"));
         }
         let layout = Layout::new(Path::new("/").join(&self.location.path).join(folder.trim_start_matches('/')));
         let mut transfer = Transfer::new(self, "", &layout.root, false, job)?;

@@ -9,7 +9,7 @@ use super::mode::Mode;
 use super::shard_names;
 use crate::disk;
 use crate::fs::tree::{Files, Transfer, is_inside};
-use crate::runtime::{Error, Result, Status};
+use crate::runtime::{Error, Result, Status, decode};
 
 /// In a model's folder from before a push changes its first file until it has changed its last.
 pub const PUSH_MARKER: &str = ".ferry/pushing";
@@ -91,7 +91,7 @@ pub fn check_indexes(folder: &Path, names: &BTreeSet<String>, is_left_out: impl 
     }
     for index in names.iter().filter(|name| name.ends_with(INDEX_SUFFIX)) {
         let bytes = disk::read_regular(&folder.join(index), MAX_INDEX_BYTES)?;
-        let Ok(Index { weight_map }) = serde_json::from_str(&encoding_rs::UTF_8.decode(&bytes).0) else { continue };
+        let Ok(Index { weight_map }) = serde_json::from_str(&decode(&bytes)) else { continue };
         let place = &index[..index.rfind('/').map_or(0, |slash| slash + 1)];
         let parts: BTreeSet<_> = weight_map.values().map(|file| [place, file].concat()).collect();
         if parts.iter().any(|part| names.contains(part))

@@ -50,7 +50,7 @@ impl Rules {
     pub fn excluding(options: &mut Options) -> Result<Self> {
         let exclude = options.list("exclude");
         if exclude.iter().any(|text| text.trim_start_matches('*').is_empty()) {
-            return Err(Error::invalid("option exclude would exclude every file"));
+            return Err(Error::option("exclude", "would exclude every file"));
         }
         Ok(Self { exclude: exclude.into_iter().map(Filter::new).collect(), ..Self::default() })
     }

@@ -65,7 +65,8 @@ impl Stack {
                 }
                 Tier::open(scope, &name, &url, &namespace, options)
             };
-            let front = open().map_err(|error| error.context(format_args!("tier {name}")))?;
+            let front =
+                open().map_err(|error| error.context(format_args!("tier {name}")).in_group(&format!("tier.{name}")))?;
             if !places.insert(front.store.identity()) {
                 return Err(Error::invalid(format!("tier {name} is the same place as a tier behind it")));
             }

@@ -14,8 +14,8 @@ pub fn take(options: &mut Options, tokens: Range<usize>) -> Result<Images> {
     for image in options.list("image") {
         let parts = image.split_once(':').filter(|(_, digest)| !digest.is_empty());
         let parsed = parts.and_then(|(position, digest)| Some((position.trim().parse().ok()?, digest)));
-        let (position, digest) = parsed
-            .ok_or_else(|| Error::invalid(format!("option image is '{image:.80}', but must be POSITION:DIGEST")))?;
+        let (position, digest) =
+            parsed.ok_or_else(|| Error::option("image", format!("is '{image:.80}', but must be POSITION:DIGEST")))?;
         if !tokens.contains(&position) {
             let (count, first) = (tokens.len(), tokens.start);
             return Err(Error::invalid(format!(

@@ -86,5 +86,5 @@ impl Keys {
 
 /// Refuses an option that was given but would change nothing, since its user expects keys that they would not get.
 fn only_if(applies: bool, given: bool, name: &str, what: &str) -> Result<()> {
-    if given && !applies { Err(Error::invalid(format!("option {name} applies only to {what}"))) } else { Ok(()) }
+    if given && !applies { Err(Error::option(name, format!("applies only to {what}"))) } else { Ok(()) }
 }

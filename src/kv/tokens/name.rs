@@ -109,13 +109,14 @@ impl Names {
         match self.format {
             Format::Hash => Ok(vec![pattern(String::new(), String::new())?]),
             _ if self.model.is_empty() => {
-                Err(Error::invalid("option model is required: it keeps one model's chunks from another's"))
+                Err(Error::option("model", "is required: it keeps one model's chunks from another's"))
             }
             _ if self.requires_salt && self.salt.is_empty() => {
-                Err(Error::invalid("option salt is missing or empty, and require_salt is set"))
+                Err(Error::option("salt", "is missing or empty, and require_salt is set"))
             }
-            _ if self.world_size > 1 && self.workers.is_none() => Err(Error::invalid(
-                "option worker_id is required with a world_size above 1: it keeps one rank's chunks from another's",
+            _ if self.world_size > 1 && self.workers.is_none() => Err(Error::option(
+                "worker_id",
+                "is required with a world_size above 1: it keeps one rank's chunks from another's",
             )),
             Format::Connector => self.connector(),
             Format::L2 { has_group, keeps_slashes } => self.l2(has_group, keeps_slashes),
@@ -153,9 +154,9 @@ impl Names {
 
     /// `model@world_size@worker_id@hash@dtype[@layer][@name%value]...`
     fn connector(&self) -> Result<Vec<Pattern>> {
-        let dtype = self.dtype.ok_or_else(|| Error::invalid("option dtype is required with format=connector"))?;
+        let dtype = self.dtype.ok_or_else(|| Error::option("dtype", "is required with format=connector"))?;
         let tag = |tag: &String| {
-            let pair = tag.split_once('=').ok_or_else(|| Error::invalid("option tag must be like tag=name=value"));
+            let pair = tag.split_once('=').ok_or_else(|| Error::option("tag", "must be like tag=name=value"));
             pair.map(|(name, value)| format!("@{name}%{value}").replace('/', "_"))
         };
         let (model, tags) = (self.model.replace('/', "_"), self.tags.iter().map(tag).collect::<Result<String>>()?);
@@ -174,14 +175,16 @@ impl Names {
     /// `model@rank[@group]@hash[@salt]`
     fn l2(&self, has_group: bool, keeps_slashes: bool) -> Result<Vec<Pattern>> {
         if self.model.contains('@') {
-            return Err(Error::invalid(
-                "option model holds '@', which separates the fields of an l2 name; set escape_model",
+            return Err(Error::option(
+                "model",
+                "holds '@', which separates the fields of an l2 name; set escape_model",
             ));
         }
         if self.salt.contains(['@', '/', '\\']) || self.salt.chars().count() > MAX_SALT_CHARS {
-            return Err(Error::invalid(format!(
-                "option salt must have at most {MAX_SALT_CHARS} characters, and none of '@', '/' and '\\'"
-            )));
+            return Err(Error::option(
+                "salt",
+                format!("must have at most {MAX_SALT_CHARS} characters, and none of '@', '/' and '\\'"),
+            ));
         }
         let model = if keeps_slashes { self.model.clone() } else { self.model.replace('/', "_") };
         let group = if has_group { format!("{:x}@", self.group) } else { String::new() };

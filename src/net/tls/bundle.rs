@@ -33,7 +33,8 @@ impl BundleVerifier {
         roots.add_parsable_certificates(bundle.iter().cloned());
         let limits_names = roots.roots.iter().any(|root| root.name_constraints.is_some());
         let strict = WebPkiServerVerifier::builder_with_provider(roots.into(), provider.clone()).build();
-        let strict = strict.map_err(|_| Error::invalid("ca_bundle holds no certificate that can be parsed"))?;
+        let strict = strict
+            .map_err(|_| Error::invalid("ca_bundle holds no certificate that can be parsed").about("ca_bundle"))?;
         Ok(Self { strict, provider, bundle, limits_names })
     }
 

@@ -42,14 +42,19 @@ pub fn certificates(option: &str, path: &str) -> Result<Vec<CertificateDer<'stat
     let is_contents = path.contains("-----") || path.contains(char::is_control) || path.len() > 255;
     let shown =
         if is_contents { "(not shown: it looks like contents, not a path)".into() } else { format!("'{path}'") };
-    let unreadable = |error: &dyn std::fmt::Display| Error::invalid(format!("cannot read {option} {shown}: {error}"));
-    let bytes = read_settings(path).map_err(|error| unreadable(&error))?;
-    let text = String::from_utf8_lossy(&bytes).replace('\u{feff}', "");
+    let unreadable =
+        |error: &dyn std::fmt::Display| Error::invalid(format!("cannot read {option} {shown}: {error}")).about(option);
+    // A bundle is made by joining files, each of which may start with a byte order mark.
+    let text = read_settings(path).map_err(|error| unreadable(&error))?.replace('\u{feff}', "");
     // OpenSSL has two more labels.
     let text = text.replace(" TRUSTED CERTIFICATE-", " CERTIFICATE-").replace(" X509 CERTIFICATE-", " CERTIFICATE-");
     let found = CertificateDer::pem_slice_iter(text.as_bytes()).collect::<Result<Vec<_>, _>>();
     let found: Vec<_> = found.map_err(|error| unreadable(&error))?.iter().filter_map(without_trust_settings).collect();
-    if found.is_empty() { Err(Error::invalid(format!("{option} {shown} holds no PEM certificate"))) } else { Ok(found) }
+    if found.is_empty() {
+        Err(Error::invalid(format!("{option} {shown} holds no PEM certificate")).about(option))
+    } else {
+        Ok(found)
+    }
 }
 
 /// A TRUSTED CERTIFICATE is followed by the uses that it is trusted and rejected for. `None` unless servers are among them.

@@ -71,17 +71,17 @@ fn default_credentials(
     let file = file.or(gcloud.filter(|path| Path::new(path).exists()));
     let name = file.as_ref().map_or("the metadata server".to_owned(), |file| format!("the file '{file}'"));
     if let Some(file) = file {
-        let bad = |why: &str| Error::invalid(format!("the credentials file '{file}' {why}"));
+        let bad = |why: &str| Error::invalid(format!("the credentials file '{file}' {why}")).about("credentials_file");
         let unsupported = |why: &str| Error { status: Status::Unsupported, ..bad(why) };
         let content = read_settings(&file).map_err(|error| bad(&format!("cannot be read: {error}")))?;
-        let fields: Value = serde_json::from_slice(&content).map_err(|error| bad(&format!("is not JSON: {error}")))?;
+        let fields: Value = serde_json::from_str(&content).map_err(|error| bad(&format!("is not JSON: {error}")))?;
         let kind = fields["type"].as_str().unwrap_or_default();
         // The parser's own message may quote a secret.
         let damaged = || bad(&format!("lacks a field of its type, {kind}, or has a damaged one"));
         identity = match kind {
             // It signs its own tokens, and calls no service.
             "service_account" => {
-                let built = builder(transport).with_bucket_name("unused").with_application_credentials(&file).build();
+                let built = builder(transport).with_bucket_name("unused").with_service_account_key(&content).build();
                 return Ok((built.map_err(|_| damaged())?.credentials().clone(), None, name));
             }
             "authorized_user" | "external_account" => Identity::deserialize(&fields).map_err(|_| damaged())?,

@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use super::failure;
 use super::tokens::Token;
 use super::transport::Transport;
-use crate::runtime::{Env, Error, Result, Status, read_settings, threads};
+use crate::runtime::{Env, Error, Result, Status, decode, read_settings, threads};
 
 const SCOPE: &str = "https://www.googleapis.com/auth/cloud-platform";
 const USUAL_LIFE_SECONDS: u64 = 3600;
@@ -132,16 +132,15 @@ impl Source {
         let content = match self.file.clone() {
             Some(path) => {
                 let read = move || read_settings(&path).map_err(|error| refused(format!("{path}: {error}")));
-                threads::blocking(read).await?.into()
+                threads::blocking(read).await?
             }
             None => {
                 let request = Request::get(self.url.as_deref().unwrap_or_default());
-                call(transport, self.headers.iter().fold(request, |it, (name, value)| it.header(name, value)), "")
-                    .await?
+                let request = self.headers.iter().fold(request, |it, (name, value)| it.header(name, value));
+                decode(&call(transport, request, "").await?).into_owned()
             }
         };
-        let text = String::from_utf8_lossy(&content);
-        let text = text.trim_start_matches('\u{feff}').trim();
+        let text = content.trim();
         let Some(field) = self.format["subject_token_field_name"].as_str().filter(|_| self.format["type"] == "json")
         else {
             return Ok(text.to_owned());

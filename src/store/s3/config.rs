@@ -42,7 +42,7 @@ impl Config {
         let (config_file, credentials_file) = Default::default();
         let config = Self { env, profile_is_chosen, config_file, credentials_file }.read_again()?;
         if profile_is_chosen {
-            config.profile(config.profile_name())?;
+            config.profile(config.profile_name()).map_err(|error| error.about("profile"))?;
         }
         Ok(config)
     }
@@ -114,7 +114,7 @@ impl Config {
 
 fn read_sections(path: &str) -> Result<Vec<(String, Section)>> {
     match read_settings(path) {
-        Ok(bytes) => Ok(parse(&String::from_utf8_lossy(&bytes))),
+        Ok(text) => Ok(parse(&text)),
         Err(error) if error.kind() == io::ErrorKind::FileTooLarge => Err(Error::invalid(format!("{path}: {error}"))),
         // A service often runs with no home, or with someone else's.
         Err(_) => Ok(Vec::new()),

@@ -64,7 +64,9 @@ impl Endpoint {
         let region = region.or(in_host).or_else(|| zone.and_then(express::region_of)).or_else(|| config.region());
         let (is_guess, region) = (region.is_none(), region.unwrap_or_else(|| "us-east-1".to_owned()));
         if !is_region(&region) {
-            return Err(Error::invalid(format!("region {region:?} is not a region's name, such as us-east-1")));
+            return Err(
+                Error::invalid(format!("region {region:?} is not a region's name, such as us-east-1")).about("region")
+            );
         }
         let endpoint = |base, style| Self { bucket: bucket.to_owned(), region: region.clone(), is_guess, base, style };
         let is_virtual = match addressing {
@@ -73,7 +75,9 @@ impl Endpoint {
                 return Err(Error::invalid("the URL's bucket has a port; use the option endpoint, or addressing=host"));
             }
             Addressing::Path if zone.is_some() && custom.is_none() => {
-                return Err(Error::invalid("a directory bucket cannot be reached with addressing=path"));
+                return Err(
+                    Error::invalid("a directory bucket cannot be reached with addressing=path").about("addressing")
+                );
             }
             Addressing::Auto => {
                 let is_wanted = match config.get(&[], "s3.addressing_style").as_deref() {
@@ -88,7 +92,10 @@ impl Endpoint {
         };
         let style = custom.is_none().then_some(Style { scheme, is_virtual });
         let service = custom.unwrap_or_else(|| aws_url(scheme, zone, &region));
-        Ok(endpoint(bucket_url(&service, bucket, is_virtual).map_err(|error| error.context("endpoint"))?, style))
+        Ok(endpoint(
+            bucket_url(&service, bucket, is_virtual).map_err(|error| error.context("endpoint").about("endpoint"))?,
+            style,
+        ))
     }
 
     pub fn is_express(&self) -> bool {

@@ -40,13 +40,15 @@ impl Headers {
         }
         if let Some(key) = kms_key {
             if kind == Some("AES256") {
-                return Err(Error::invalid("sse_kms_key_id does not go with sse=AES256"));
+                return Err(Error::invalid("sse_kms_key_id does not go with sse=AES256").about("sse_kms_key_id"));
             }
             let named = header(&format!("{SSE}-aws-kms-key-id"), &key);
-            headers.on_create.push(named.map_err(|error| error.context("sse_kms_key_id"))?);
+            headers.on_create.push(named.map_err(|error| error.context("sse_kms_key_id").about("sse_kms_key_id"))?);
         }
         if let Some(key) = options.text("sse_customer_key") {
-            headers.add_customer_key(&key, endpoint).map_err(|error| error.context("sse_customer_key"))?;
+            headers
+                .add_customer_key(&key, endpoint)
+                .map_err(|error| error.context("sse_customer_key").about("sse_customer_key"))?;
         }
         Ok(headers)
     }

@@ -17,7 +17,7 @@ pub fn parse(text: &str) -> Vec<(String, Section)> {
     let (mut sections, mut places) = (Vec::<(String, Section)>::new(), HashMap::new());
     // The setting that lines which are indented further belong to, and its indentation.
     let (mut current, mut outer) = (None, None::<(String, usize)>);
-    for raw in text.trim_start_matches('\u{feff}').split(['\n', '\r']) {
+    for raw in text.split(['\n', '\r']) {
         let (line, indent) = (raw.trim(), raw.len() - raw.trim_start().len());
         if line.is_empty() || line.starts_with(['#', ';']) {
             continue;
@@ -62,7 +62,7 @@ mod tests {
 
     #[test]
     fn comments_nesting_and_line_ends_are_understood() {
-        let text = "\u{feff}[ profile a ] ; [b]\r\n# k = no\r\nKey=a#b=c ; note\r\ns3 =\r\n  url = u\r\nlast: 1\r\n";
+        let text = "[ profile a ] ; [b]\r\n# k = no\r\nKey=a#b=c ; note\r\ns3 =\r\n  url = u\r\nlast: 1\r\n";
         let expected = [("key", "a#b=c"), ("s3.url", "u"), ("last", "1")].map(|(k, v)| (k.to_owned(), v.to_owned()));
         assert_eq!(parse(text), [("profile a".to_owned(), expected.into())]);
     }

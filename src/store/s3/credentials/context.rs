@@ -91,11 +91,11 @@ impl HttpSend for ProviderContext {
 
 impl FileRead for ProviderContext {
     async fn file_read(&self, path: &str) -> reqsign_core::Result<Vec<u8>> {
-        read_file(path.to_owned()).await.map_err(foreign)
+        read_file(path.to_owned()).await.map(String::into_bytes).map_err(foreign)
     }
 }
 
-pub async fn read_file(path: String) -> Result<Vec<u8>> {
+pub async fn read_file(path: String) -> Result<String> {
     threads::blocking(move || read_settings(&path).map_err(|error| Error::from(error).context(path))).await
 }
 

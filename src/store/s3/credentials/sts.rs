@@ -83,7 +83,7 @@ impl Role {
             Proof::Keys(_) => ("AssumeRole", None),
             Proof::TokenFile(path) => {
                 let token = read_file(path.clone()).await.map_err(|error| Status::Denied.error(error.message))?;
-                ("AssumeRoleWithWebIdentity", Some(String::from_utf8_lossy(&token).trim().to_owned()))
+                ("AssumeRoleWithWebIdentity", Some(token.trim().to_owned()))
             }
         };
         let mut form = form_urlencoded::Serializer::new(String::new());
