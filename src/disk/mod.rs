@@ -7,6 +7,7 @@ mod file;
 mod lock;
 mod path;
 mod rename;
+mod sync_batch;
 mod temp_file;
 mod threads;
 pub mod tree;
@@ -28,6 +29,7 @@ pub use self::path::{
     at, check_relative, is_reserved, make_parent, open_regular, read_regular, resolve, sidecar_of, unless_missing,
 };
 pub use self::rename::remove_if;
+pub use self::sync_batch::SyncBatch;
 pub use self::temp_file::{Replace, TEMP_PREFIX, TempFile, into_folder_of, sync_folder_of, write_error};
 use self::threads::ThreadPool;
 pub use self::unsupported::{failed_call, synced};

@@ -86,6 +86,12 @@ impl TempFile {
         self.try_publish(Replace::Anything, false, &Commit::default()).map(drop)
     }
 
+    /// Closes it, and leaves its temporary name and its target to the caller.
+    pub(super) fn into_names(mut self) -> (PathBuf, PathBuf) {
+        *self.is_published.get_mut() = true;
+        (std::mem::take(&mut self.temporary), std::mem::take(&mut self.target))
+    }
+
     pub fn sync_if(&self, durable: bool) -> Result<()> {
         Ok(if durable { synced(self.file.sync_all()) } else { Ok(()) }?)
     }

@@ -108,17 +108,19 @@ def test_a_snapshot_that_is_named_with_zeros_serves_until_the_model_changes(mem,
     assert pull(mem, dest) != zeros and read_tree(zeros) == OLD
 
 
-def test_nothing_gets_its_name_before_it_is_on_the_disk(runtime, tmp_path, dest):
+@pytest.mark.parametrize("extra_files", [0, 2500])
+def test_nothing_gets_its_name_before_it_is_on_the_disk(runtime, tmp_path, dest, extra_files):
+    new = NEW | {f"{number % 3}/{number}": b"%d" % number for number in range(extra_files)}
     source = write_tree(tmp_path / "source", OLD)
     pull(Fs(runtime, source), dest)
     Fs(runtime, source).download(None, tmp_path / "tree").ok()
-    write_tree(source, NEW)
+    write_tree(source, new)
     failing = Fs(runtime_without("sync", errno.EIO), source)
     requests = [failing.pull_model(None, dest), failing.download(None, tmp_path / "tree")]
     requests += [Fs(failing.runtime, tmp_path).pull_lora("base:source", cache=dest / "adapters")]
     assert [request.wait() for request in requests] == ["IO"] * 3
     assert read_tree(snapshot(dest)) == read_tree(tmp_path / "tree") == OLD
-    assert read_tree(pull(failing, dest, durable=False)) == NEW
+    assert read_tree(pull(failing, tmp_path / "scratch", durable=False)) == read_tree(pull(Fs(runtime, source), dest)) == new
 
 
 def test_a_local_source_that_is_overwritten_with_its_old_size_and_time_is_pulled_again(runtime, tmp_path, dest):

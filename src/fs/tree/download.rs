@@ -29,6 +29,9 @@ const BYTES_PER_CONNECTION: u64 = 16 << 20;
 /// A file up to this size passes through memory, so that it takes one trip to a file thread rather than several.
 const SMALL_FILE: u64 = 256 << 10;
 
+/// Fewer are synced one by one, since a sync of the file system also waits for other programs' writes.
+const MANY_SMALL_FILES: usize = 128;
+
 /// All that is under a folder.
 #[derive(Default)]
 pub struct Listing {
@@ -220,35 +223,40 @@ impl Transfer {
         self.expect(files.values().map(|meta| meta.size));
         let window = self.fs.engine.window();
         let turns = Arc::new(Semaphore::new(2 * window));
+        let has_many = files.values().filter(|meta| meta.size <= SMALL_FILE).count() >= MANY_SMALL_FILES;
+        let own = Self { batch: (self.durable && has_many).then(Arc::default), ..self.clone() };
         let work = files.into_iter().map(|(name, meta)| {
-            let (transfer, turns, target) = (self.clone(), turns.clone(), target(&name));
+            let (transfer, turns, target) = (own.clone(), turns.clone(), target(&name));
             async move {
                 let weight = meta.size.div_ceil(BYTES_PER_CONNECTION).min(window as u64);
                 let _turn = turns.acquire_many(weight as u32).await;
                 transfer.download_file(&name, meta, target).await
             }
         });
-        in_parallel(window, work, |()| {}).await
+        let (result, batch) = (in_parallel(window, work, |()| {}).await, own.batch.clone());
+        result.and(own.on_disk(move || batch.map_or(Ok(()), |batch| batch.publish())).await)
     }
 
     async fn download_file(&self, name: &str, meta: Meta, target: PathBuf) -> Result<()> {
         let (size, stamp, access, shown) = (meta.size, stamp(&meta), meta.access, target.clone());
         let on_disk = |error: Error| error.context(shown.display());
         let (durable, keeps_checksums) = (self.durable, self.keeps_checksums);
-        let publish = move |temp: &TempFile, read: Meta| {
+        let label = move |temp: &TempFile, read: Meta| {
             temp.stamp(stamp)?;
             if keeps_checksums {
                 Checksums::write(temp, &Put { durable, ..Put::copy_of(&read) }, Role::Plain)?;
             }
-            temp.publish(durable)
+            Result::Ok(())
         };
         if size <= SMALL_FILE {
             let owned = VecSink::zeroed(size)?;
             let read = if size > 0 { self.read_listed(name, meta, Arc::new(owned.clone())).await? } else { meta };
+            let batch = self.batch.clone();
             let write = self.on_disk(move || {
                 let temp = TempFile::new(target, access)?;
                 temp.file().as_ref().write_all(&owned.take())?;
-                publish(&temp, read)
+                label(&temp, read)?;
+                if let Some(batch) = batch { batch.add(temp) } else { temp.publish(durable) }
             });
             write.await.map_err(on_disk)?;
             self.advance(size, 1);
@@ -258,7 +266,9 @@ impl Transfer {
         let temp = self.on_disk(move || TempFile::new(target, access)?.reserving(size)).await.map_err(on_disk)?;
         let sink = Arc::new(Metered { temp, transfer: self.clone() });
         let read = self.read_listed(name, meta, sink.clone()).await?;
-        self.on_disk(move || publish(&sink.temp, read)).await.map_err(on_disk)?;
+        self.on_disk(move || label(&sink.temp, read).and_then(|()| sink.temp.publish(durable)))
+            .await
+            .map_err(on_disk)?;
         self.advance(0, 1);
         Ok(())
     }

@@ -14,7 +14,7 @@ use std::time::Duration;
 pub use self::rules::{Rules, is_inside};
 use super::Fs;
 use super::folders::prefix_of;
-use crate::disk::{self, Disk, Lock};
+use crate::disk::{self, Disk, Lock, SyncBatch};
 use crate::runtime::codes::FERRY_PRIORITY_BULK;
 use crate::runtime::{
     Backoff, DescriptorUse, Entry, EntryKind, Error, Job, Launch, Operation, Options, Output, Permit, Result, Submit,
@@ -38,6 +38,8 @@ pub struct Transfer {
     durable: bool,
     /// Downloaded files keep their checksums, since they may be KV chunks.
     keeps_checksums: bool,
+    /// For the small files of a download that has many.
+    batch: Option<Arc<SyncBatch>>,
     /// Before the job, so that it is free by the time the request completes.
     lock: Option<Arc<Lock>>,
     pub job: Job,
@@ -47,7 +49,16 @@ impl Transfer {
     pub fn new(fs: Arc<Fs>, folder: &str, local: &Path, durable: bool, job: Job) -> Result<Self> {
         // Models and adapters that lie side by side share their threads.
         let disk = Disk::of(fs.scope.runtime(), local.parent().unwrap_or(local))?;
-        Ok(Self { fs, disk, prefix: prefix_of(folder).into(), durable, keeps_checksums: false, lock: None, job })
+        Ok(Self {
+            fs,
+            disk,
+            prefix: prefix_of(folder).into(),
+            durable,
+            keeps_checksums: false,
+            batch: None,
+            lock: None,
+            job,
+        })
     }
 
     pub fn url(&self) -> String {
