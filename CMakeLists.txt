@@ -23,6 +23,7 @@ endif()
 set(FERRY_CARGO_TARGET_DIR ${default_target_dir} CACHE PATH "Where cargo builds")
 
 include(cmake/Library.cmake)
+include(cmake/Loader.cmake)
 if(FERRY_INSTALL)
   include(cmake/Install.cmake)
 endif()

@@ -7,6 +7,6 @@ foreach(source ${sources})
 endforeach()
 
 add_executable(dlopen_host dlopen_host.c)
-target_link_libraries(dlopen_host PRIVATE Ferry::headers ${CMAKE_DL_LIBS})
+target_link_libraries(dlopen_host PRIVATE Ferry::loader)
 set_target_properties(dlopen_host PROPERTIES BUILD_RPATH ${PROJECT_BINARY_DIR}/lib)
 add_dependencies(dlopen_host ferry_cargo)

@@ -1,40 +1,18 @@
-// A host in plain C that loads Ferry at run time, stores a chunk, reads it back and unloads it again.
+// A host in plain C that loads Ferry at run time, stores a chunk and reads it back. It links Ferry::loader.
 //
 //   dlopen_host [LIBRARY [URL]]
-#include <dlfcn.h>
-#include <ferry.h>
+#include <ferry/load.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-
-// Declares a pointer with the function's own name and type. POSIX allows this cast, which ISO C has no form for.
-#define LOAD(name) __typeof__(name) *name = __extension__(__typeof__(name)) symbol(library, #name)
 
 static void die(const char *what, const char *why) {
   fprintf(stderr, "dlopen_host: %s: %s\n", what, why);
   exit(1);
 }
 
-static void *symbol(void *library, const char *name) {
-  void *address = dlsym(library, name);
-  if (!address) die(name, dlerror());
-  return address;
-}
-
 int main(int argc, char **argv) {
-  void *library = dlopen(argc > 1 ? argv[1] : "libferry.so.1", RTLD_NOW | RTLD_LOCAL);
-  if (!library) die("dlopen", dlerror());
-  LOAD(ferry_abi_version);
-  LOAD(ferry_last_error);
-  LOAD(ferry_runtime_new);
-  LOAD(ferry_runtime_release);
-  LOAD(ferry_kv_open);
-  LOAD(ferry_kv_put);
-  LOAD(ferry_kv_get);
-  LOAD(ferry_kv_release);
-  LOAD(ferry_request_wait);
-  LOAD(ferry_request_release);
-  if (ferry_abi_version() >> 16 != FERRY_ABI_MAJOR) die("version", "the library has another ABI");
+  if (ferry_load(argc > 1 ? argv[1] : NULL) != FERRY_OK) die("load", ferry_last_error());
 
   ferry_runtime *runtime;
   ferry_kv *kv;
@@ -63,5 +41,4 @@ int main(int argc, char **argv) {
 
   ferry_kv_release(kv);
   ferry_runtime_release(runtime);
-  return dlclose(library);
 }

@@ -50,6 +50,7 @@ def test_find_package_from_a_moved_prefix(prefix, tmp_path):
     build_and_run(tmp_path, f"-DCMAKE_PREFIX_PATH={prefix}")
     assert str(prefix) in run("ldd", tmp_path / "linked").stdout
     assert run(tmp_path / "loaded", library_in(prefix)).stdout.startswith("read back: ")
+    assert run(tmp_path / "loaded_cpp", env={"LD_LIBRARY_PATH": library_in(prefix).parent}).stdout == "NOT_FOUND\n"
 
 
 def test_find_package_from_plain_c(prefix, tmp_path):

@@ -16,4 +16,7 @@ add_executable(linked main.cpp)
 target_link_libraries(linked PRIVATE Ferry::ferry)
 
 add_executable(loaded ${SOURCE}/examples/dlopen_host.c)
-target_link_libraries(loaded PRIVATE Ferry::headers ${CMAKE_DL_LIBS})
+target_link_libraries(loaded PRIVATE Ferry::loader)
+
+add_executable(loaded_cpp main.cpp)
+target_link_libraries(loaded_cpp PRIVATE Ferry::loader)
