@@ -8,6 +8,7 @@
 #include <coroutine>
 
 namespace ferry {
+inline namespace FERRY_VARIANT {
 namespace detail {
 
 template <class Result>
@@ -58,5 +59,6 @@ inline auto operator co_await(const Request &request) noexcept {
   return detail::Awaiter<Status>(Request::retain(request), request ? FERRY_OK : request.status());
 }
 
+}  // namespace FERRY_VARIANT
 }  // namespace ferry
 #endif

@@ -5,6 +5,7 @@
 #include "tensors.hpp"
 
 namespace ferry {
+inline namespace FERRY_VARIANT {
 
 // The checkpoint in one folder. One rank begins, every rank saves, and then one commits. Tensors loads it.
 class Checkpoint {
@@ -12,7 +13,7 @@ class Checkpoint {
   explicit Checkpoint(Fs fs, std::string path = "") : fs_(std::move(fs)), path_(std::move(path)) {}
 
   // data() is the generation, which every rank needs.
-  Request begin(const Submit &submit = {}) const { return fs_.kept(run(submit, ferry_checkpoint_begin)); }
+  Request begin(const Submit &submit = {}) const { return run(submit, ferry_checkpoint_begin); }
 
   Request save(const std::string &generation, uint32_t rank, uint32_t world_size, const std::vector<Tensor> &tensors,
                const Options &options = {}, const Submit &submit = {}) const {
@@ -22,12 +23,12 @@ class Checkpoint {
 
   // FERRY_CONFLICT if another save was committed first.
   Request commit(const std::string &generation, const Options &options = {}, const Submit &submit = {}) const {
-    return fs_.kept(run(submit, ferry_checkpoint_commit, detail::c_str(generation), options.c_array().data()));
+    return run(submit, ferry_checkpoint_commit, detail::c_str(generation), options.c_array().data());
   }
 
   // entries() names the generations that were removed.
   Request prune(const Options &options = {}, const Submit &submit = {}) const {
-    return fs_.kept(run(submit, ferry_checkpoint_prune, options.c_array().data()));
+    return run(submit, ferry_checkpoint_prune, options.c_array().data());
   }
 
   static bool is_valid_id(const std::string &id) noexcept {
@@ -42,11 +43,12 @@ class Checkpoint {
  private:
   template <class Function, class... Args>
   Request run(const Submit &submit, Function function, Args... args) const {
-    return submit.run(function, fs_.c_handle(), detail::c_str(path_), args...);
+    return submit.run(function, fs_.shared(), detail::c_str(path_), args...);
   }
 
   Fs fs_;
   std::string path_;
 };
 
+}  // namespace FERRY_VARIANT
 }  // namespace ferry

@@ -4,6 +4,7 @@
 #include "request.hpp"
 
 namespace ferry {
+inline namespace FERRY_VARIANT {
 
 // A TTL for a key that never expires.
 inline constexpr std::chrono::milliseconds no_ttl{0};
@@ -31,20 +32,20 @@ class Cluster : public detail::Handle<ferry_cluster, ferry_cluster_release> {
 
   Request set(std::string_view key, std::string_view value, std::chrono::milliseconds ttl = no_ttl,
               const Submit &submit = {}) const {
-    return submit.run(ferry_cluster_set, c_handle(), key.data(), key.size(), value.data(), value.size(), ttl.count());
+    return submit.run(ferry_cluster_set, shared(), key.data(), key.size(), value.data(), value.size(), ttl.count());
   }
   Request get(std::string_view key, const Submit &submit = {}) const {
-    return submit.run(ferry_cluster_get, c_handle(), key.data(), key.size());
+    return submit.run(ferry_cluster_get, shared(), key.data(), key.size());
   }
   Request remove(std::string_view key, const Submit &submit = {}) const {
-    return submit.run(ferry_cluster_delete, c_handle(), key.data(), key.size());
+    return submit.run(ferry_cluster_delete, shared(), key.data(), key.size());
   }
   // Zero or less deletes the key.
   Request expire(std::string_view key, std::chrono::milliseconds ttl, const Submit &submit = {}) const {
-    return submit.run(ferry_cluster_expire, c_handle(), key.data(), key.size(), ttl.count());
+    return submit.run(ferry_cluster_expire, shared(), key.data(), key.size(), ttl.count());
   }
   Request get_prefix(std::string_view prefix, const Submit &submit = {}) const {
-    return submit.run(ferry_cluster_get_prefix, c_handle(), prefix.data(), prefix.size());
+    return submit.run(ferry_cluster_get_prefix, shared(), prefix.data(), prefix.size());
   }
 
   // The reply is http_status(request) and request.data().
@@ -58,7 +59,7 @@ class Cluster : public detail::Handle<ferry_cluster, ferry_cluster_release> {
                       authorization = clean(http.authorization);
     const ferry_cluster_http_request request{sizeof request, 0, method.c_str(), target.c_str(), type.c_str(),
                                              authorization.c_str(), http.body.data(), http.body.size()};
-    return submit.run(ferry_cluster_answer, c_handle(), &request);
+    return submit.run(ferry_cluster_answer, shared(), &request);
   }
   static uint32_t http_status(RequestView answered) noexcept { return ferry_cluster_http_status(answered.c_handle()); }
 
@@ -79,7 +80,7 @@ class ClusterWatch : public detail::Handle<ferry_cluster_watch, ferry_cluster_wa
         }) {}
 
   // The batch is the request's entries(). The first one is a snapshot.
-  Request next(const Submit &submit = {}) const { return submit.run(ferry_cluster_watch_next, c_handle()); }
+  Request next(const Submit &submit = {}) const { return submit.run(ferry_cluster_watch_next, shared()); }
 
   Status close() const noexcept { return ferry_cluster_watch_close(c_handle()); }
 };
@@ -122,7 +123,7 @@ class ClusterRouter : public detail::Handle<ferry_cluster_router, ferry_cluster_
         }) {}
 
   // The batch is events(request). The first one has the workers that are already there.
-  Request next(const Submit &submit = {}) const { return submit.run(ferry_cluster_router_next, c_handle()); }
+  Request next(const Submit &submit = {}) const { return submit.run(ferry_cluster_router_next, shared()); }
 
   static std::vector<Event> events(RequestView batch) {
     std::vector<Event> events;
@@ -140,4 +141,5 @@ class ClusterRouter : public detail::Handle<ferry_cluster_router, ferry_cluster_
   Status close() const noexcept { return ferry_cluster_router_close(c_handle()); }
 };
 
+}  // namespace FERRY_VARIANT
 }  // namespace ferry

@@ -1,7 +1,6 @@
 // Options, handles, the runtime and the log. Include ferry.hpp.
 #pragma once
 
-#include <atomic>
 #include <chrono>
 #include <functional>
 #include <initializer_list>
@@ -15,6 +14,7 @@
 #include "error.hpp"
 
 namespace ferry {
+inline namespace FERRY_VARIANT {
 
 // A wait or a timeout without a limit.
 inline constexpr std::chrono::milliseconds forever = std::chrono::milliseconds::max();
@@ -97,11 +97,8 @@ struct Callable<std::function<Result(Args...)>> {
 template <class T, void (*Release)(T *)>
 class Handle {
  public:
-  T *c_handle() const noexcept { return shared().get(); }
-  const std::shared_ptr<T> &shared() const noexcept {
-    if (owner_ && owner_->uses.load(std::memory_order_relaxed) < 2) ++owner_->uses;
-    return handle_;
-  }
+  T *c_handle() const noexcept { return handle_.get(); }
+  const std::shared_ptr<T> &shared() const noexcept { return handle_; }
   // False if it was moved from or, without exceptions, could not be opened.
   explicit operator bool() const noexcept { return handle_ != nullptr; }
 
@@ -110,32 +107,16 @@ class Handle {
 
   // `open` takes the output pointer and returns a status.
   template <class Open>
-  Handle(std::shared_ptr<void> parent, Open open) : owner_(std::make_shared<Owner>()) {
-    if (!succeeded(open(&owner_->handle))) return;
-    owner_->parent = std::move(parent);
-    handle_.reset(owner_->handle, [owner = owner_](T *) mutable {
-      if (owner->uses != 1) owner->release();
-      owner.reset();
+  Handle(std::shared_ptr<void> parent, Open open) {
+    T *opened = nullptr;
+    if (!succeeded(open(&opened))) return;
+    handle_.reset(opened, [parent = std::move(parent)](T *handle) mutable {
+      Release(handle);
+      parent.reset();
     });
   }
 
-  // Keeps the handle open past its last copy, but only if it has been used just once, as a temporary is.
-  std::shared_ptr<void> keeper() const noexcept { return owner_; }
-
  private:
-  struct Owner {
-    void release() noexcept {
-      Release(std::exchange(handle, nullptr));
-      parent.reset();
-    }
-    ~Owner() { release(); }
-
-    T *handle = nullptr;
-    std::shared_ptr<void> parent;
-    std::atomic<unsigned> uses{0};
-  };
-
-  std::shared_ptr<Owner> owner_;
   std::shared_ptr<T> handle_;
 };
 
@@ -148,7 +129,7 @@ inline std::vector<const char *> Options::c_array() const {
   return array;
 }
 
-// Copies of a handle share it, and the last one releases it. A runtime lives until all that was opened on it is gone.
+// A handle stays open while a copy of it lives, or a handle or a Request that was made on it.
 class Runtime : public detail::Handle<ferry_runtime, ferry_runtime_release> {
  public:
   explicit Runtime(const Options &options = {})
@@ -170,4 +151,5 @@ inline void set_log(uint32_t max_level,
   check(ferry_set_log(max_level, call, new Function(std::move(on_log.function)), detail::destroy<Function>));
 }
 
+}  // namespace FERRY_VARIANT
 }  // namespace ferry

@@ -6,6 +6,7 @@
 #include "core.hpp"
 
 namespace ferry {
+inline namespace FERRY_VARIANT {
 
 struct Credentials {
   std::string access_key_id;
@@ -43,4 +44,5 @@ inline void set_credentials(const Runtime &runtime, detail::Callable<Credentials
                                       detail::destroy<CredentialsProvider>));
 }
 
+}  // namespace FERRY_VARIANT
 }  // namespace ferry

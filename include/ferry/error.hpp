@@ -8,7 +8,18 @@
 
 #include "../ferry.h"
 
+// The classes are inline, and change between releases and with -fno-exceptions. Each variant has its own namespace,
+// so that parts of a process that were built on different ones never share a definition.
+#define FERRY_JOIN_(major, minor, flags) v##major##_##minor##flags
+#define FERRY_JOIN(major, minor, flags) FERRY_JOIN_(major, minor, flags)
+#ifdef __cpp_exceptions
+#define FERRY_VARIANT FERRY_JOIN(FERRY_ABI_MAJOR, FERRY_ABI_MINOR, )
+#else
+#define FERRY_VARIANT FERRY_JOIN(FERRY_ABI_MAJOR, FERRY_ABI_MINOR, _no_exceptions)
+#endif
+
 namespace ferry {
+inline namespace FERRY_VARIANT {
 
 using Status = ferry_status;
 
@@ -71,4 +82,5 @@ inline void check(Status status) { detail::succeeded(status); }
 // Under -fno-exceptions, the last error that this thread would have thrown since it last asked.
 inline std::optional<Error> take_error() noexcept { return std::exchange(detail::kept_error(), std::nullopt); }
 
+}  // namespace FERRY_VARIANT
 }  // namespace ferry

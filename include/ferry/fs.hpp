@@ -7,6 +7,7 @@
 #include "request.hpp"
 
 namespace ferry {
+inline namespace FERRY_VARIANT {
 
 // The parts of a store's URL. The constructor throws if it is not one.
 struct Url {
@@ -38,8 +39,6 @@ inline std::string lora_folder(const std::string &url, const std::string &lora_i
 
 struct ExtraFiles;
 
-// Dropping the last copy cancels its requests, unless it has made just one, which borrows no spans. So
-// Fs(runtime, url).pull_model(...) runs to its end.
 class Fs : public detail::Handle<ferry_fs, ferry_fs_release> {
  public:
   Fs(const Runtime &runtime, const std::string &url, const Options &options = {})
@@ -49,36 +48,35 @@ class Fs : public detail::Handle<ferry_fs, ferry_fs_release> {
 
   // FERRY_NOT_FOUND, or the size in item_bytes(0) and the rest in entries()[0].
   Request stat(const std::string &path, const Submit &submit = {}) const {
-    return kept(submit.run(ferry_fs_stat, c_handle(), detail::c_str(path)));
+    return submit.run(ferry_fs_stat, shared(), detail::c_str(path));
   }
   Request read(const std::string &path, const std::vector<Span> &spans, const Submit &submit = {}) const {
     return read_at(path, FERRY_WHOLE_FILE, spans, submit);
   }
   Request read_at(const std::string &path, uint64_t offset, const std::vector<Span> &spans,
                   const Submit &submit = {}) const {
-    return submit.run(ferry_fs_read, c_handle(), detail::c_str(path), offset, spans.data(), spans.size());
+    return submit.run(ferry_fs_read, shared(), detail::c_str(path), offset, spans.data(), spans.size());
   }
   // The bytes are in data().
   Request fetch(const std::string &path, uint64_t max_len = UINT64_MAX, const Submit &submit = {}) const {
     return fetch_at(path, FERRY_WHOLE_FILE, max_len, submit);
   }
   Request fetch_at(const std::string &path, uint64_t offset, uint64_t max_len, const Submit &submit = {}) const {
-    return kept(submit.run(ferry_fs_fetch, c_handle(), detail::c_str(path), offset, max_len));
+    return submit.run(ferry_fs_fetch, shared(), detail::c_str(path), offset, max_len);
   }
   Request write(const std::string &path, const std::vector<Span> &spans, const Submit &submit = {}) const {
-    return submit.run(ferry_fs_write, c_handle(), detail::c_str(path), spans.data(), spans.size());
+    return submit.run(ferry_fs_write, shared(), detail::c_str(path), spans.data(), spans.size());
   }
   Request remove(const std::string &path, const Submit &submit = {}) const {
-    return kept(submit.run(ferry_fs_remove, c_handle(), detail::c_str(path)));
+    return submit.run(ferry_fs_remove, shared(), detail::c_str(path));
   }
   Request copy(const std::string &path, const Fs &target, const std::string &new_path,
                const Submit &submit = {}) const {
-    return target.kept(
-        kept(submit.run(ferry_fs_copy, c_handle(), detail::c_str(path), target.c_handle(), detail::c_str(new_path))));
+    return submit.run(ferry_fs_copy, shared(), detail::c_str(path), target.shared(), detail::c_str(new_path));
   }
   // One page, in entries(). Unless data() is empty, it is the token for the next.
   Request list(const std::string &folder = "", const std::string &token = "", const Submit &submit = {}) const {
-    return kept(submit.run(ferry_fs_list, c_handle(), detail::c_str(folder), detail::c_str(token)));
+    return submit.run(ferry_fs_list, shared(), detail::c_str(folder), detail::c_str(token));
   }
 
   Request download(const std::string &folder, const std::string &directory, const Options &options = {},
@@ -96,7 +94,7 @@ class Fs : public detail::Handle<ferry_fs, ferry_fs_release> {
                      const Options &options, const Submit &submit) const;
   // The adapter's directory is in data().
   Request pull_lora(const std::string &lora_id, const Options &options = {}, const Submit &submit = {}) const {
-    return kept(submit.run(ferry_fs_pull_lora, c_handle(), detail::c_str(lora_id), options.c_array().data()));
+    return submit.run(ferry_fs_pull_lora, shared(), detail::c_str(lora_id), options.c_array().data());
   }
   Request push_model(const std::string &directory, const std::string &folder, const Options &options = {},
                      const Submit &submit = {}) const {
@@ -104,7 +102,7 @@ class Fs : public detail::Handle<ferry_fs, ferry_fs_release> {
   }
   // The identity is in data().
   Request model_identity(const std::string &path = "", const Options &options = {}, const Submit &submit = {}) const {
-    return kept(submit.run(ferry_fs_model_identity, c_handle(), detail::c_str(path), options.c_array().data()));
+    return submit.run(ferry_fs_model_identity, shared(), detail::c_str(path), options.c_array().data());
   }
 
   // These two wait, and throw on any error.
@@ -129,22 +127,14 @@ class Fs : public detail::Handle<ferry_fs, ferry_fs_release> {
   Status close() const noexcept { return ferry_fs_close(c_handle()); }
 
  private:
-  friend class Checkpoint;
-
-  // Not for a request with spans, whose owner may count on the handle's end to free them.
-  Request kept(Request request) const {
-    request.kept_.push_back(keeper());
-    return request;
-  }
-
   Request tree(decltype(ferry_fs_download) *function, const std::string &from, const std::string &to,
                const Options &options, const Submit &submit) const {
-    return kept(submit.run(function, c_handle(), detail::c_str(from), detail::c_str(to), options.c_array().data()));
+    return submit.run(function, shared(), detail::c_str(from), detail::c_str(to), options.c_array().data());
   }
 };
 
-// The value for the keys' option `model`, of the model in a local folder or file or at a URL. `settings` are all else that
-// changes the engine's KV, such as its dtype and RoPE scaling. It waits, and throws on any error.
+// The value for the keys' option `model`, of the model in a local folder or file or at a URL. `settings` are all else
+// that changes the engine's KV, such as its dtype and RoPE scaling. It waits, and throws on any error.
 inline std::string model_identity(const Runtime &runtime, const std::string &place,
                                   const std::vector<std::string> &settings) {
   Options options;
@@ -175,10 +165,11 @@ inline Request Fs::pull_model(const std::string &folder, const std::string &dire
   for (const ExtraFiles &extra : extras) {
     c_extras.push_back({extra.fs.c_handle(), detail::c_str(extra.folder), detail::c_str(extra.directory)});
   }
-  Request pull = kept(submit.run(ferry_fs_pull_model, c_handle(), detail::c_str(folder), detail::c_str(directory),
-                                 c_extras.data(), c_extras.size(), options.c_array().data()));
-  for (const ExtraFiles &extra : extras) pull = extra.fs.kept(std::move(pull));
+  Request pull = submit.run(ferry_fs_pull_model, shared(), detail::c_str(folder), detail::c_str(directory),
+                            c_extras.data(), c_extras.size(), options.c_array().data());
+  for (const ExtraFiles &extra : extras) pull.keep(extra.fs.shared());
   return pull;
 }
 
+}  // namespace FERRY_VARIANT
 }  // namespace ferry

@@ -4,6 +4,7 @@
 #include "request.hpp"
 
 namespace ferry {
+inline namespace FERRY_VARIANT {
 
 // One chunk: its key, and the memory that holds its bytes, in order.
 struct Item {
@@ -60,33 +61,34 @@ class Kv : public detail::Handle<ferry_kv, ferry_kv_release> {
   Request restore(const PagedCache &cache, const std::vector<Item> &keys, const std::vector<uint32_t> &blocks,
                   detail::Callable<OnLayer> on_layer = {}, const Submit &submit = {}) const {
     std::vector<ferry_item> rows = c_items(keys);
-    return submit.run([&](const ferry_submit *settings, ferry_request **out) {
+    auto start = [&](ferry_kv *kv, const ferry_submit *settings, ferry_request **out) {
       ferry_layer_fn call = [](void *user, uint32_t layer, size_t good) noexcept {
         (*static_cast<OnLayer *>(user))(layer, good);
       };
       OnLayer *user = on_layer.function ? new OnLayer(std::move(on_layer.function)) : nullptr;
-      return ferry_kv_restore(c_handle(), &cache, rows.data(), rows.size(), blocks.data(), blocks.size(),
+      return ferry_kv_restore(kv, &cache, rows.data(), rows.size(), blocks.data(), blocks.size(),
                               user ? call : nullptr, user, detail::destroy<OnLayer>, settings, out);
-    });
+    };
+    return submit.run(start, shared());
   }
   // Its item_bytes(0) is the number of good chunks.
   Request await_layer(const RequestView &restore, uint32_t layer, const Submit &submit = {}) const {
-    return submit.run(ferry_kv_await_layer, c_handle(), restore.c_handle(), layer);
+    return submit.run(ferry_kv_await_layer, shared(), restore.c_handle(), layer);
   }
   Request offload(const PagedCache &cache, const std::vector<Item> &keys, const std::vector<uint32_t> &blocks,
                   const Submit &submit = {}) const {
-    return submit.run(ferry_kv_offload, c_handle(), &cache, c_items(keys).data(), keys.size(), blocks.data(),
+    return submit.run(ferry_kv_offload, shared(), &cache, c_items(keys).data(), keys.size(), blocks.data(),
                       blocks.size());
   }
 
   // With write=behind, completes when the puts so far have reached the last store. entries() names any that were lost.
-  Request flush(const Submit &submit = {}) const { return submit.run(ferry_kv_flush, c_handle()); }
+  Request flush(const Submit &submit = {}) const { return submit.run(ferry_kv_flush, shared()); }
 
   // One page, in entries(). Unless data() is empty, it is the token for the next.
   Request list(const std::string &prefix = "", const std::string &token = "", const Submit &submit = {}) const {
-    return submit.run(ferry_kv_list, c_handle(), detail::c_str(prefix), detail::c_str(token));
+    return submit.run(ferry_kv_list, shared(), detail::c_str(prefix), detail::c_str(token));
   }
-  Request ping(const Submit &submit = {}) const { return submit.run(ferry_kv_ping, c_handle()); }
+  Request ping(const Submit &submit = {}) const { return submit.run(ferry_kv_ping, shared()); }
 
   Status close() const noexcept { return ferry_kv_close(c_handle()); }
 
@@ -99,8 +101,9 @@ class Kv : public detail::Handle<ferry_kv, ferry_kv_release> {
   }
 
   Request batch(decltype(ferry_kv_get) *function, const std::vector<Item> &items, const Submit &submit) const {
-    return submit.run(function, c_handle(), c_items(items).data(), items.size());
+    return submit.run(function, shared(), c_items(items).data(), items.size());
   }
 };
 
+}  // namespace FERRY_VARIANT
 }  // namespace ferry

@@ -5,6 +5,7 @@
 #include "request.hpp"
 
 namespace ferry {
+inline namespace FERRY_VARIANT {
 
 // Payload frames, such as {key.pack("0.4.4"), pack(1)}.
 using Frames = std::vector<std::string_view>;
@@ -20,7 +21,7 @@ class MqClient : public detail::Handle<ferry_mq_client, ferry_mq_client_release>
   Request call(const std::string &type, const Frames &payloads = {}, const Submit &submit = {}) const {
     std::vector<ferry_mq_frame> frames;
     for (std::string_view payload : payloads) frames.push_back({payload.data(), payload.size()});
-    return submit.run(ferry_mq_client_call, c_handle(), detail::c_str(type), frames.data(), frames.size());
+    return submit.run(ferry_mq_client_call, shared(), detail::c_str(type), frames.data(), frames.size());
   }
 
   Status close() const noexcept { return ferry_mq_client_close(c_handle()); }
@@ -128,4 +129,5 @@ class MqServer : public detail::Handle<ferry_mq_server, ferry_mq_server_release>
   }
 };
 
+}  // namespace FERRY_VARIANT
 }  // namespace ferry

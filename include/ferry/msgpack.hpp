@@ -8,6 +8,7 @@
 #include "core.hpp"
 
 namespace ferry {
+inline namespace FERRY_VARIANT {
 
 // A msgpack value, as in Value(7), Value("text") or Value::list({1, Value::bytes("ab"), nullptr}).
 // Reading one as a kind that it is not throws FERRY_INVALID.
@@ -203,4 +204,5 @@ struct CacheKey {
   }
 };
 
+}  // namespace FERRY_VARIANT
 }  // namespace ferry

@@ -4,6 +4,7 @@
 #include "request.hpp"
 
 namespace ferry {
+inline namespace FERRY_VARIANT {
 
 // An answer that is owed. Move it anywhere and answer once; destroying it unanswered fails the fetch.
 class Fetch {
@@ -48,7 +49,7 @@ class ObjectCache : public detail::Handle<ferry_object_cache, ferry_object_cache
 
   // FERRY_NOT_FOUND, or the object in data().
   Request get(const std::string &key, const Submit &submit = {}) const {
-    return submit.run(ferry_object_cache_get, c_handle(), detail::c_str(key));
+    return submit.run(ferry_object_cache_get, shared(), detail::c_str(key));
   }
   void invalidate(const std::string &key) const {
     check(ferry_object_cache_invalidate(c_handle(), detail::c_str(key)));
@@ -66,4 +67,5 @@ class ObjectCache : public detail::Handle<ferry_object_cache, ferry_object_cache
   }
 };
 
+}  // namespace FERRY_VARIANT
 }  // namespace ferry

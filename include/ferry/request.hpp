@@ -4,10 +4,13 @@
 #include <algorithm>
 #include <exception>
 #include <future>
+#include <mutex>
+#include <thread>
 
 #include "core.hpp"
 
 namespace ferry {
+inline namespace FERRY_VARIANT {
 
 using Span = ferry_span;
 
@@ -81,9 +84,25 @@ class RequestView {
   Status refusal_ = FERRY_OK;
 };
 
-// Owns a request. Its destructor cancels, and waits for the spans and the callbacks, also inside another callback. So
-// declare it after its buffers, and do not destroy it under a lock that its callbacks take. Only its own on_layer or
-// on_ready cannot destroy it: that terminates, as with std::thread.
+namespace detail {
+
+// Stands between a request's owner and a callback that waits for the owner's lock.
+struct Gate {
+  std::recursive_mutex passing;
+  bool is_open = true;
+
+  template <class Body>
+  bool pass(Body body) {
+    const std::lock_guard<std::recursive_mutex> lock(passing);
+    return is_open && (body(), true);
+  }
+};
+
+}  // namespace detail
+
+// Owns a request, and keeps its handle open. Its destructor cancels, and waits for the spans and the callbacks, also
+// inside another callback. So declare it after its buffers, and give Submit::on_done the lock that a callback needs.
+// Only its own on_layer or on_ready cannot destroy it: that terminates, as with std::thread.
 class [[nodiscard]] Request : public RequestView {
  public:
   Request() noexcept = default;
@@ -100,7 +119,13 @@ class [[nodiscard]] Request : public RequestView {
 
   ~Request() {
     if (!request_) return;
-    if (ferry_request_stop(request_) == FERRY_WOULD_DEADLOCK) std::terminate();
+    if (gate_) {
+      gate_->pass([&] { gate_->is_open = false; });
+      // A wait would include the callback, and every callback thread may be waiting for this thread's lock.
+      for (cancel(); !done();) std::this_thread::sleep_for(std::chrono::microseconds(50));
+    } else if (ferry_request_stop(request_) == FERRY_WOULD_DEADLOCK) {
+      std::terminate();
+    }
     ferry_request_release(request_);
   }
 
@@ -109,7 +134,7 @@ class [[nodiscard]] Request : public RequestView {
   // Lets it run on. Its spans are in use until its callback or queue says otherwise, or its handle is closed.
   void detach() noexcept {
     ferry_request_release(std::exchange(request_, nullptr));
-    kept_.clear();
+    handles_.reset();
   }
 
   // The outcome, for a request that has no callback or queue. Keep the request: destroying it cancels it.
@@ -137,11 +162,24 @@ class [[nodiscard]] Request : public RequestView {
   void swap(Request &other) noexcept {
     std::swap(request_, other.request_);
     std::swap(refusal_, other.refusal_);
-    kept_.swap(other.kept_);
+    handles_.swap(other.handles_);
+    gate_.swap(other.gate_);
   }
 
-  // Handles that were temporaries.
-  std::vector<std::shared_ptr<void>> kept_;
+  // Gives an argument as the C API takes it, and keeps it open if it is a handle.
+  template <class T>
+  T keep(T argument) noexcept {
+    return argument;
+  }
+  template <class T>
+  T *keep(const std::shared_ptr<T> &handle) {
+    using Both = std::pair<std::shared_ptr<void>, std::shared_ptr<void>>;
+    handles_ = handles_ ? std::make_shared<Both>(handles_, handle) : std::shared_ptr<void>(handle);
+    return handle.get();
+  }
+
+  std::shared_ptr<void> handles_;
+  std::shared_ptr<detail::Gate> gate_;
 };
 
 class Queue : public detail::Handle<ferry_queue, ferry_queue_release> {
@@ -188,6 +226,17 @@ class Submit {
   // An exception that leaves the callback terminates.
   Submit &on_done(detail::Callable<Callback> callback) {
     on_done_ = std::move(callback.function);
+    under_lock_ = nullptr;
+    return *this;
+  }
+  // Ferry holds `mutex` around the callback, so the Request may be destroyed under it. Once the Request is destroyed,
+  // the callback is never called. The mutex must outlive the handle.
+  template <class Mutex>
+  Submit &on_done(Mutex &mutex, detail::Callable<Callback> callback) {
+    on_done(std::move(callback)).under_lock_ = [&mutex](const std::function<void()> &body) {
+      const std::lock_guard<Mutex> lock(mutex);
+      body();
+    };
     return *this;
   }
   // RequestView::user gives `user` back.
@@ -197,27 +246,36 @@ class Submit {
     return *this;
   }
 
-  // Calls a C function that ends in (submit, out), with `args` first.
+  // Calls a C function that ends in (submit, out), with `args` first. Pass a handle as its shared().
   template <class Function, class... Args>
-  Request run(Function function, Args... args) const {
+  Request run(Function function, const Args &...args) const {
     ferry_submit settings = settings_;
     std::unique_ptr<Callback> callback;
+    Request request;
     if (on_done_) {
-      callback = std::make_unique<Callback>(on_done_);
+      callback = std::make_unique<Callback>(under_lock_ ? gated(request) : on_done_);
       settings.user = callback.get();
       settings.on_done = [](void *user, ferry_request *request) noexcept {
         (*std::unique_ptr<Callback>(static_cast<Callback *>(user)))(RequestView(request));
       };
     }
-    Request request;
-    request.refusal_ = function(args..., &settings, &request.request_);
+    request.refusal_ = function(request.keep(args)..., &settings, &request.request_);
     if (detail::succeeded(request.refusal_)) static_cast<void>(callback.release());  // The completion owns it now.
     return request;
   }
 
  private:
+  Callback gated(Request &request) const {
+    request.gate_ = std::make_shared<detail::Gate>();
+    return [gate = request.gate_, under_lock = under_lock_, on_done = on_done_](RequestView done) {
+      if (gate->pass([] {})) under_lock([&] { gate->pass([&] { on_done(done); }); });
+    };
+  }
+
   ferry_submit settings_{};
   Callback on_done_;
+  std::function<void(const std::function<void()> &)> under_lock_;
 };
 
+}  // namespace FERRY_VARIANT
 }  // namespace ferry

@@ -4,6 +4,7 @@
 #include "fs.hpp"
 
 namespace ferry {
+inline namespace FERRY_VARIANT {
 
 // Nothing appears until finish. Dropping the last copy before that has completed aborts the stream.
 class Writer : public detail::Handle<ferry_writer, ferry_writer_release> {
@@ -14,9 +15,9 @@ class Writer : public detail::Handle<ferry_writer, ferry_writer_release> {
         }) {}
 
   Request write(const std::vector<Span> &spans, const Submit &submit = {}) const {
-    return submit.run(ferry_writer_write, c_handle(), spans.data(), spans.size());
+    return submit.run(ferry_writer_write, shared(), spans.data(), spans.size());
   }
-  Request finish(const Submit &submit = {}) const { return submit.run(ferry_writer_finish, c_handle()); }
+  Request finish(const Submit &submit = {}) const { return submit.run(ferry_writer_finish, shared()); }
 
   Status close() const noexcept { return ferry_writer_close(c_handle()); }
 };
@@ -28,7 +29,7 @@ class Reader : public detail::Handle<ferry_reader, ferry_reader_release> {
 
   // The same in two steps, for a thread that must not wait: construct once the request is done.
   static Request open(const Fs &fs, const std::string &path, const Options &options = {}, const Submit &submit = {}) {
-    return submit.run(ferry_reader_open, fs.c_handle(), detail::c_str(path), options.c_array().data());
+    return submit.run(ferry_reader_open, fs.shared(), detail::c_str(path), options.c_array().data());
   }
   Reader(const Fs &fs, const RequestView &opened)
       : Handle(fs.shared(),
@@ -40,7 +41,7 @@ class Reader : public detail::Handle<ferry_reader, ferry_reader_release> {
 
   // item_bytes(0) says how much was read.
   Request read(const std::vector<Span> &spans, const Submit &submit = {}) const {
-    return submit.run(ferry_reader_read, c_handle(), spans.data(), spans.size());
+    return submit.run(ferry_reader_read, shared(), spans.data(), spans.size());
   }
   uint64_t seek(int64_t offset, uint32_t whence = FERRY_SEEK_SET) const {
     uint64_t position = 0;
@@ -69,12 +70,12 @@ inline Request read_ranges(const Fs &fs, const std::vector<Range> &ranges, const
   for (const Range &range : ranges) {
     rows.push_back({detail::c_str(range.path), range.offset, range.spans.data(), range.spans.size()});
   }
-  return submit.run(ferry_fs_read_ranges, fs.c_handle(), rows.data(), rows.size(), options.c_array().data());
+  return submit.run(ferry_fs_read_ranges, fs.shared(), rows.data(), rows.size(), options.c_array().data());
 }
 
 // Item 0 is the new name, and item 1 the removal of the old one.
 inline Request rename(const Fs &fs, const std::string &from, const std::string &to, const Submit &submit = {}) {
-  return submit.run(ferry_fs_rename, fs.c_handle(), detail::c_str(from), detail::c_str(to));
+  return submit.run(ferry_fs_rename, fs.shared(), detail::c_str(from), detail::c_str(to));
 }
 
 inline std::string join_path(const std::string &base, const std::string &suffix) {
@@ -82,4 +83,5 @@ inline std::string join_path(const std::string &base, const std::string &suffix)
       [&](auto... out) { return ferry_path_join(detail::c_str(base), detail::c_str(suffix), out...); });
 }
 
+}  // namespace FERRY_VARIANT
 }  // namespace ferry

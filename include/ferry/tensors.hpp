@@ -4,6 +4,7 @@
 #include "fs.hpp"
 
 namespace ferry {
+inline namespace FERRY_VARIANT {
 
 using Shape = std::vector<uint64_t>;
 
@@ -24,8 +25,8 @@ struct Slice {
     return {dim, edge(rank), edge(rank + 1)};
   }
 
-  // Rank `rank`'s share of `length` positions that make `heads` attention heads. With fewer heads than ranks, as for the K
-  // and V of grouped-query attention, each head goes to world_size / heads neighbouring ranks.
+  // Rank `rank`'s share of `length` positions that make `heads` attention heads. With fewer heads than ranks, as for the
+  // K and V of grouped-query attention, each head goes to world_size / heads neighbouring ranks.
   static Slice heads(uint32_t dim, uint64_t length, uint32_t heads, uint32_t rank, uint32_t world_size) {
     if (rank >= world_size || heads == 0 || length % heads != 0 || (heads % world_size && world_size % heads)) {
       detail::raise(FERRY_INVALID, "rank must be below world_size, length a multiple of heads, and one of heads and "
@@ -89,7 +90,7 @@ class Tensors : public detail::Handle<ferry_tensors, ferry_tensors_release> {
   // The same in two steps, for a thread that must not wait: construct once the request is done.
   static Request open(const Fs &fs, const std::string &path = "", const Options &options = {},
                       const Submit &submit = {}) {
-    return submit.run(ferry_tensors_open, fs.c_handle(), detail::c_str(path), options.c_array().data());
+    return submit.run(ferry_tensors_open, fs.shared(), detail::c_str(path), options.c_array().data());
   }
   Tensors(const Fs &fs, const RequestView &opened)
       : Handle(fs.shared(), [&](auto out) {
@@ -123,12 +124,13 @@ class Tensors : public detail::Handle<ferry_tensors, ferry_tensors_release> {
     for (size_t i = 0; i < items.size(); ++i) {
       if (!is_as_stored(items[i])) rows[i].name = nullptr;  // Which the call refuses.
     }
-    return submit.run([&](const ferry_submit *settings, ferry_request **out) {
+    auto start = [&](ferry_tensors *tensors, const ferry_submit *settings, ferry_request **out) {
       ferry_ready_fn call = [](void *user, size_t index) noexcept { (*static_cast<OnReady *>(user))(index); };
       OnReady *user = on_ready.function ? new OnReady(std::move(on_ready.function)) : nullptr;
-      return ferry_tensors_load(c_handle(), rows.data(), rows.size(), user ? call : nullptr, user,
+      return ferry_tensors_load(tensors, rows.data(), rows.size(), user ? call : nullptr, user,
                                 detail::destroy<OnReady>, settings, out);
-    });
+    };
+    return submit.run(start, shared());
   }
 
   Status close() const noexcept { return ferry_tensors_close(c_handle()); }
@@ -152,4 +154,5 @@ class Tensors : public detail::Handle<ferry_tensors, ferry_tensors_release> {
   }
 };
 
+}  // namespace FERRY_VARIANT
 }  // namespace ferry

@@ -6,6 +6,7 @@
 #include "kv.hpp"
 
 namespace ferry {
+inline namespace FERRY_VARIANT {
 
 class Keys : public detail::Handle<ferry_keys, ferry_keys_release> {
  public:
@@ -51,7 +52,7 @@ class Keys : public detail::Handle<ferry_keys, ferry_keys_release> {
   // Looks the keys up and waits, so it is not for a callback. A key that the store gives no answer for counts as
   // missing. To learn why, or not to wait, call kv.exists(items()).
   size_t cached_tokens(const Kv &kv, const Submit &submit = {}) const {
-    Request lookup = submit.run(ferry_kv_exists, kv.c_handle(), ferry_keys_items(c_handle()), size());
+    Request lookup = submit.run(ferry_kv_exists, kv.shared(), ferry_keys_items(c_handle()), size());
     if (lookup.wait() == FERRY_WOULD_DEADLOCK) {
       detail::raise(FERRY_WOULD_DEADLOCK, "cached_tokens waits, which a callback cannot");
     }
@@ -76,4 +77,5 @@ class Keys : public detail::Handle<ferry_keys, ferry_keys_release> {
   }
 };
 
+}  // namespace FERRY_VARIANT
 }  // namespace ferry

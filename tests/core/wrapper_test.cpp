@@ -78,23 +78,65 @@ TEST(a_future_gives_the_outcome_whenever_it_is_asked_for) {
   CHECK_STATUS(dropped.get(), FERRY_CANCELLED);
 }
 
-TEST(a_temporary_filesystem_lasts_until_its_request_ends) {
+TEST(a_handle_stays_open_until_its_last_copy_and_request_are_gone) {
   const std::string folder = test::env("FOLDER"), url = "file://" + folder + "/store", text = "{}";
   ferry::Runtime runtime;
-  std::optional<ferry::Fs> fs(std::in_place, runtime, url);
-  fs->write("m/config.json", {ferry::host(text.data(), text.size())}).check();
-  ferry::Request pull = ferry::Fs(runtime, url).pull_model("m", folder + "/model", {"mode=full"});
-  pull.check();
-  CHECK(std::ifstream(std::string(pull.data()) + "/config.json").get() == '{');
+  const ferry::Request write = ferry::Fs(runtime, url).write("m/config.json", {ferry::host(text.data(), text.size())});
+  const ferry::Request put = ferry::Kv(runtime, url).put({{"chunk", {ferry::host(text.data(), text.size())}}});
+  CHECK(write.wait() == FERRY_OK && put.wait() == FERRY_OK);
 
-  // One that has made other requests closes with its last copy, and its streams are not kept open either.
-  ferry::Request stat = fs->stat("m");
-  ferry_writer *writer = nullptr;
-  ferry::check(ferry_writer_open(fs->c_handle(), "w", nullptr, &writer));
+  std::optional<ferry::Fs> fs(std::in_place, runtime, url);
+  ferry_fs *const c_fs = fs->c_handle();
+  ferry::Request stat = fs->stat("chunk"), pull = fs->pull_model("m", folder + "/model");
   fs.reset();
+  CHECK(stat.wait() == FERRY_OK && pull.wait() == FERRY_OK);
+  CHECK(std::ifstream(std::string(pull.data()) + "/config.json").get() == '{');
+  stat = {};
+  ferry_writer *writer = nullptr;
+  ferry::check(ferry_writer_open(c_fs, "w", nullptr, &writer));
+  pull = {};
   ferry_request *finish = nullptr;
   CHECK_STATUS(ferry_writer_finish(writer, nullptr, &finish), FERRY_CLOSED);
   ferry_writer_release(writer);
+}
+
+TEST(a_detached_request_runs_on_to_its_callback) {
+  const ferry::Kv kv(ferry::Runtime(), "file://" + std::string(test::env("FOLDER")));
+  std::string bytes = "abc";
+  const std::vector<ferry::Item> items{{"k", {ferry::host(bytes.data(), bytes.size())}}};
+  kv.put(items).check();
+  bytes.replace(0, 3, "...");
+  std::promise<ferry::Status> outcome;
+  auto callback = [&](ferry::RequestView done) { outcome.set_value(done.status()); };
+  kv.get(items, ferry::Submit().on_done(callback)).detach();
+  CHECK(outcome.get_future().get() == FERRY_OK && bytes == "abc");
+}
+
+TEST(a_request_may_be_destroyed_under_the_lock_of_its_callback) {
+  std::mutex mutex;
+  int calls = 0;
+  const auto cluster = ferry::Cluster::serve(ferry::Runtime({"callback_threads=1"}), "");
+  const ferry::ClusterWatch watch(cluster, "");
+  watch.next().check();
+  const auto counting = ferry::Submit().on_done(mutex, [&](ferry::RequestView) { ++calls; });
+  for (int round = 0; round < 50; ++round) {
+    const std::lock_guard<std::mutex> lock(mutex);
+    // The only callback thread is waiting for the lock, or about to, and the watch has nothing to give.
+    const ferry::Request finished = cluster.get("k", counting), unfinished = watch.next(counting);
+    CHECK(test::eventually([&] { return finished.done(); }));
+  }
+  ferry::Request own;
+  std::promise<void> returned;
+  {
+    const std::lock_guard<std::mutex> lock(mutex);
+    own = cluster.get("k", ferry::Submit().on_done(mutex, [&](ferry::RequestView) {
+      own = {};
+      returned.set_value();
+    }));
+  }
+  returned.get_future().wait();
+  cluster.get("k", counting).wait();
+  CHECK(calls == 1);
 }
 
 TEST(heads_are_shared_out_or_replicated) {

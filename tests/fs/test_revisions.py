@@ -120,7 +120,11 @@ def test_nothing_gets_its_name_before_it_is_on_the_disk(runtime, tmp_path, dest,
     requests += [Fs(failing.runtime, tmp_path).pull_lora("base:source", cache=dest / "adapters")]
     assert [request.wait() for request in requests] == ["IO"] * 3
     assert read_tree(snapshot(dest)) == read_tree(tmp_path / "tree") == OLD
-    assert read_tree(pull(failing, tmp_path / "scratch", durable=False)) == read_tree(pull(Fs(runtime, source), dest)) == new
+    assert (
+        read_tree(pull(failing, tmp_path / "scratch", durable=False))
+        == read_tree(pull(Fs(runtime, source), dest))
+        == new
+    )
 
 
 def test_a_local_source_that_is_overwritten_with_its_old_size_and_time_is_pulled_again(runtime, tmp_path, dest):
