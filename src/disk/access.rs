@@ -21,18 +21,21 @@ pub enum Access {
 
 impl Access {
     /// No more than a file gives, or than a folder gives to what is in it.
-    pub fn of(found: &Metadata) -> Self {
-        let mode = if found.is_dir() { (found.mode() & 0o011) * 7 } else { found.mode() };
-        Self::AtMost { mode: mode & 0o066, group: found.gid() }
+    pub fn of(path: &Path, found: &Metadata) -> Self {
+        let mode = 0o066 & if found.is_dir() { (found.mode() & 0o011) * 7 } else { found.mode() };
+        // With an ACL, the group's bits are the most that any named user or group has.
+        let has_acl = || rustix::fs::getxattr(path, "system.posix_acl_access", &mut [0; 0][..]).is_ok();
+        let mode = if mode != without_group(mode) && has_acl() { without_group(mode) } else { mode };
+        Self::AtMost { mode, group: found.gid() }
     }
 
-    /// What both allow.
+    /// What both allow, for the first one's group.
     pub fn and(self, other: Self) -> Self {
         match (self, other) {
             (Self::AtMost { mode, group }, Self::AtMost { mode: limit, group: theirs }) => {
                 Self::AtMost { mode: mode & if group == theirs { limit } else { without_group(limit) }, group }
             }
-            (Self::ByUmask, other) => other,
+            (Self::ByUmask, _) | (Self::AtMost { .. }, Self::Private { .. }) => other,
             _ => self,
         }
     }

@@ -2,6 +2,7 @@
 
 use std::fs::{self, File, TryLockError};
 use std::io::{self, ErrorKind};
+use std::os::unix::fs::{MetadataExt, fchown};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -39,18 +40,19 @@ pub struct TempFile {
 impl TempFile {
     /// Makes the target's folders if they are missing. The file is no more open than the one that it will replace.
     pub fn new(target: PathBuf, access: Access) -> Result<Self> {
-        let access = match target.metadata() {
-            Ok(old) if old.is_file() => access.and(Access::of(&old)),
-            Ok(old) if !old.is_dir() => {
-                return Err(Error::invalid(format!(
-                    "{} is a device, a pipe or a socket, not a file",
-                    target.display()
-                )));
-            }
-            _ => access,
-        };
+        let old = target.metadata().ok().filter(|old| !old.is_dir());
+        if old.as_ref().is_some_and(|old| !old.is_file()) {
+            return Err(Error::invalid(format!("{} is a device, a pipe or a socket, not a file", target.display())));
+        }
+        let access = old.as_ref().map_or(access, |old| Access::of(&target, old).and(access));
         let temporary = temporary_name(&target);
         let file = into_folder_of(&target, access, || access.create_file(&temporary)).map_err(write_error)?;
+        // Or root would lock a private file's owner out. Others may not give a file away.
+        if let (Some(old), Access::AtMost { mode, .. }) = (old, access)
+            && mode & 0o004 == 0
+        {
+            let _ = fchown(&file, Some(old.uid()), None);
+        }
         // The lock tells this file from one that a killed process left. Without locks, none is ever swept away.
         let _ = file.try_lock();
         Ok(Self { file: file.into(), temporary, target, is_published: AtomicBool::new(false) })

@@ -126,7 +126,7 @@ struct Sources<'a> {
 
 impl Sources<'_> {
     fn folder(&mut self, path: &Path, metadata: &Metadata, prefix: &str, above: Access) -> Result<()> {
-        let access = Access::of(metadata).and(above);
+        let access = Access::of(path, metadata).and(above);
         let identity = (metadata.dev(), metadata.ino());
         if self.inside.contains(&identity) {
             return Err(Error::invalid(format!("{} is a link to a folder that holds it", path.display())));
@@ -147,7 +147,11 @@ impl Sources<'_> {
             if is_folder {
                 self.folder(&path, &metadata, &name, access)?;
             } else if metadata.is_file() {
-                self.found.push(Source { name, size: metadata.len(), access: Access::of(&metadata).and(access) });
+                self.found.push(Source {
+                    name,
+                    size: metadata.len(),
+                    access: Access::of(&path, &metadata).and(access),
+                });
                 check_count(self.found.len(), self.limit)?;
             }
         }

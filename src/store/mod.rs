@@ -15,6 +15,7 @@ use std::path::PathBuf;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
+use std::time::SystemTime;
 
 use async_trait::async_trait;
 use bytes::Bytes;
@@ -53,11 +54,24 @@ pub struct Meta {
     pub checksum: Option<String>,
     /// The text of `LAYERS_NAME`. Only a get is sure to give it.
     pub layers: Option<String>,
+    /// A local file's ctime, which alone shows that `cp -p` overwrote it. It is no part of the version, since a new hard
+    /// link moves it too, and must not fail a read that is under way.
+    pub changed: Option<SystemTime>,
     /// Who can read it, if it is a local file.
     pub access: Access,
 }
 
 impl Meta {
+    /// Text that differs between any two contents that the name has had.
+    pub fn revision(&self) -> String {
+        let version =
+            if self.version.is_empty() { &format!("@{}", self.modified_ms) } else { self.version.trim_matches('"') };
+        match self.changed.and_then(|time| time.duration_since(SystemTime::UNIX_EPOCH).ok()) {
+            Some(changed) => format!("{version}-{:x}", changed.as_nanos()),
+            None => version.to_owned(),
+        }
+    }
+
     /// Some servers quote a tag in a header and not in a listing.
     pub fn is_version(&self, version: &str) -> bool {
         self.version.trim_matches('"') == version.trim_matches('"')
@@ -271,6 +285,6 @@ pub fn clip(range: &Range<u64>, size: u64) -> Range<u64> {
     range.start.min(size)..range.end.min(size)
 }
 
-fn unix_ms(time: std::time::SystemTime) -> i64 {
+fn unix_ms(time: SystemTime) -> i64 {
     time.duration_since(std::time::UNIX_EPOCH).map_or(0, |since| since.as_millis() as i64)
 }

@@ -78,6 +78,11 @@ def test_one_file_stands_for_all_its_parts_and_no_others(identify, tmp_path):
     assert identify(folder, include="q4").data == identify(folder, exclude=["t-*", "copy.gguf"]).data
 
 
+def test_an_index_stands_for_its_folder(identify, tmp_path):
+    folder = write_tree(tmp_path / "m", MODEL | {"model.safetensors.index.json": b"{}"})
+    assert identify(folder / "model.safetensors.index.json").data == identify(folder).data
+
+
 def test_in_a_store_it_is_that_of_a_pull_and_reads_no_object(s3, proxied, proxy, dest):
     s3.put({f"m/{name}": data for name, data in (MODEL | {"hash": b"h"}).items()})
     first = proxied.model_identity("m").ok().data

@@ -2,6 +2,7 @@
 
 import os
 import stat
+import struct
 
 import pytest
 
@@ -71,3 +72,21 @@ def test_the_command_keeps_a_file_private(tmp_path):
     (write_tree(tmp_path, {"secret": b"x"}) / "secret").chmod(0o600)
     ferry("cp", tmp_path / "secret", tmp_path / "copy")
     assert mode(tmp_path / "copy") == 0o600
+
+
+def test_whoever_could_read_a_replaced_file_still_can(tmp_path):
+    write_tree(tmp_path, {"new": b"new", "old": b"old"})
+    os.chown(tmp_path / "old", owner := os.geteuid() or 1234, GROUP)
+    (tmp_path / "old").chmod(0o640)
+    ferry("cp", tmp_path / "new", tmp_path / "old")
+    found = (tmp_path / "old").stat()
+    assert (found.st_uid, found.st_gid, mode(tmp_path / "old")) == (owner, GROUP, 0o640)
+
+
+def test_the_mask_of_an_acl_is_not_taken_for_the_groups_rights(tmp_path):
+    owner, user, group, mask, others, nobody = 1, 2, 4, 16, 32, 2**32 - 1
+    rows = [(owner, 6, nobody), (user, 4, os.geteuid()), (group, 0, nobody), (mask, 4, nobody), (others, 0, nobody)]
+    acl = struct.pack("<I", 2) + b"".join(struct.pack("<HHI", *row) for row in rows)
+    os.setxattr(write_tree(tmp_path, {"secret": b"x"}) / "secret", "system.posix_acl_access", acl)
+    ferry("cp", tmp_path / "secret", tmp_path / "copy")
+    assert (mode(tmp_path / "secret"), mode(tmp_path / "copy")) == (0o640, 0o600)

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from support.abi import FerryError
-from support.checkpoint import Tensors
+from support.checkpoint import Reader, Tensors
 from support.fs import Fs, read_tree, write_tree
 from support.models import snapshot
 from support.mounts import runtime_without
@@ -78,6 +78,53 @@ def test_pushes_that_overlap_leave_no_mix_to_pull(s3, proxied, proxy, tmp_path, 
     proxy.rule = let_another_go_first
     assert proxied.push_model(write_tree(tmp_path / "old", OLD)).wait() == "CONFLICT"
     assert s3.pull_model(None, dest).wait() == "CONFLICT"
+
+
+def test_a_push_that_was_overtaken_marks_the_folder_again_before_it_ends(s3, proxied, proxy, tmp_path, dest):
+    proxy.rule = lambda it: it.step == "PUT" and "00002-of" in it.path and it.stall()
+    slow = proxied.push_model(write_tree(tmp_path / "old", OLD))
+    proxy.await_held(1)
+    s3.push_model(write_tree(tmp_path / "new", NEW)).wait()
+    assert [slow.wait(), s3.pull_model(None, dest).wait()] == ["CONFLICT"] * 2
+
+
+@pytest.mark.parametrize("pushed", ["", "sql"])
+def test_an_unfinished_push_is_seen_from_the_folders_inside_and_around_it(s3, proxied, proxy, tmp_path, dest, pushed):
+    adapter = {"sql/adapter_config.json": b"{}", "sql/adapter_model.safetensors": b"w"}
+    s3.push_model(source := write_tree(tmp_path / "all", adapter)).ok()
+    proxy.rule = lambda it: it.step == "PUT" and it.path.endswith(".safetensors") and it.fail(403, "AccessDenied")
+    assert proxied.push_model(source / pushed, pushed).wait() == "DENIED"
+    assert [s3.pull_lora("base:sql", cache=dest).wait(), s3.pull_model(None, dest).wait()] == ["CONFLICT"] * 2
+    s3.push_model(source).ok()
+    assert s3.names() == sorted(adapter)
+
+
+def test_a_filtered_push_never_gives_old_weights_a_new_hash(mem, tmp_path):
+    mem.put(SINGLE | {"hash": b"one"})
+    source = write_tree(tmp_path, SINGLE | {"model.safetensors": b"new", "hash": b"two"})
+    mem.push_model(source, exclude=["hash", ".safetensors"]).ok()
+    assert mem.get("hash") == b"one"
+    assert [entry.name for entry in mem.push_model(source, include=".json").ok().entries] == [b"hash"]
+    assert {name: mem.get(name) for name in mem.names()} == SINGLE
+
+
+def test_a_pull_does_not_disturb_a_read_of_the_last_snapshot(runtime, mem, dest):
+    mem.put(SINGLE)
+    reader = Reader(Fs(runtime, pull(mem, dest)), "model.safetensors")
+    mem.put({"config.json": b"[]"})
+    pull(mem, dest)
+    assert reader.read(10) == b"old"
+
+
+@pytest.mark.parametrize("index", [True, False])
+def test_a_source_that_has_lost_all_its_weights_replaces_nothing(mem, tmp_path, dest, index):
+    mem.put(model := {"config.json": b"{}", "a.safetensors": b"a", "b.safetensors": b"b"} | (INDEX if index else {}))
+    pull(mem, dest)
+    for name in "a.safetensors", "b.safetensors":
+        mem.remove(name).ok()
+    assert mem.pull_model(None, dest, prune_after="0s").wait() == "NOT_FOUND" and read_tree(snapshot(dest)) == model
+    assert mem.pull_model(None, tmp_path / "new").wait() == ("NOT_FOUND" if index else "OK")
+    pull(mem, tmp_path / "narrow", mode="no_weights")
 
 
 def test_a_push_that_may_not_delete_still_finishes(s3, proxied, proxy, tmp_path, dest):
@@ -175,8 +222,8 @@ def test_what_tools_keep_beside_a_model_is_no_part_of_it(mem, tmp_path, dest):
     mem.upload(source, "m").ok()
     for request in [mem.pull_model("m", dest), mem.pull_lora("base:m", cache=tmp_path)]:
         assert read_tree(Path(request.ok().data.decode())) == SINGLE
-    mem.push_model(source, "m", prune=True).ok()
-    assert mem.names("m") == sorted(SINGLE)
+    mem.push_model(write_tree(tmp_path / "plain", SINGLE), "m", prune=True).ok()
+    assert mem.names("m") == sorted(SINGLE | private)
 
 
 def test_extra_files_cannot_go_where_a_pull_would_remove_them(mem, dest):

@@ -77,7 +77,9 @@ def test_prune_removes_only_what_the_source_lacks(mem, tmp_path, dest):
 
 
 @pytest.mark.parametrize(
-    "rule", [{"exclude": it} for it in ["adapters/", "adapters/*", "*.bin"]] + [{"include": "*.json"}]
+    "rule",
+    [{"exclude": it} for it in ["adapters/", "adapters", "./adapters/", "/adapters/", "adapters/*", "*.bin"]]
+    + [{"include": "*.json"}],
 )
 @pytest.mark.parametrize("call", ["download", "upload", "push_model"])
 def test_prune_spares_what_the_filters_leave_out_and_names_the_rest(runtime, tmp_path, call, rule):
@@ -94,6 +96,18 @@ def test_prune_spares_what_the_filters_leave_out_and_names_the_rest(runtime, tmp
     removal = (b"stale.json", lib.FERRY_ENTRY_DELETED)
     assert copy(dry_run=True) == [(b"a.json", lib.FERRY_ENTRY_PRESENT), removal] and read_tree(target) == old
     assert copy() == [removal] and read_tree(target) == {"adapters/sql.bin": b"mine", "a.json": b"{}"}
+
+
+@pytest.mark.parametrize("call", ["upload", "push_model"])
+def test_prune_removes_nothing_through_a_link(runtime, tmp_path, call):
+    write_tree(tmp_path, {"source/a": b"a", "target/a": b"old", "other/data": b"theirs"})
+    (tmp_path / "target/shared").symlink_to("../other")
+    copy = getattr(Fs(runtime, tmp_path / "target"), call)
+    refused = copy(tmp_path / "source", prune=True)
+    assert refused.wait() == "CONFLICT" and "target/shared" in refused.errors[0]
+    copy(tmp_path / "source", prune=True, exclude="shared/").ok()
+    Fs(runtime, tmp_path / "source").download(None, tmp_path / "target", prune=True, exclude="shared/").ok()
+    assert (tmp_path / "target/shared/data").read_bytes() == b"theirs"
 
 
 def test_prune_spares_an_excluded_file_that_is_in_the_way_and_an_excluded_empty_folder(mem, dest):

@@ -12,7 +12,7 @@ use crate::checkpoint::paths::join;
 use crate::checkpoint::{corrupt, fetch, unless_missing};
 use crate::disk::check_relative;
 use crate::fs::Fs;
-use crate::fs::model::revision::{PUSH_MARKER, check_not_pushing};
+use crate::fs::model::marker::{PUSH_MARKER, check_not_pushing};
 use crate::fs::model::shard_names;
 use crate::runtime::{Job, Result, Status, decode};
 

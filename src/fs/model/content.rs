@@ -5,7 +5,7 @@
 //! that is stale, torn or damaged counts as empty.
 
 use std::fs::File;
-use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
@@ -85,7 +85,7 @@ pub async fn digest_contents(
         }
     }
     for (meta, pieces) in files.values_mut().zip(digests) {
-        meta.version = digest_of(pieces.iter().flatten().map(Digest::to_string));
+        (meta.version, meta.changed) = (digest_of(pieces.iter().flatten().map(Digest::to_string)), None);
     }
     Ok(())
 }
@@ -102,14 +102,14 @@ struct Hashed {
 impl Hashed {
     /// Also gives the digests of its pieces, as far as its memo has them.
     fn recall(path: PathBuf, meta: Meta, memos: Option<PathBuf>) -> Result<(Arc<Self>, Vec<Option<Digest>>)> {
-        let mut own = Self { key: blake3::hash(meta.version.as_bytes()), path, meta, memo: None };
+        let mut own = Self { key: blake3::hash(meta.revision().as_bytes()), path, meta, memo: None };
         let mut slots = vec![0; own.meta.size.div_ceil(PIECE) as usize * SLOT];
         if let Some(memos) = memos.filter(|_| own.meta.size > BUFFER) {
             // A reproducible disk image gives its files the same inodes and times, whatever they hold.
             let (file, mut sample) = (own.open()?, [0; 4096]);
             at(&own.path, file.read_exact_at(&mut sample, own.meta.size / 2))?;
             own.key = blake3::keyed_hash(own.key.as_bytes(), &sample);
-            await_next_tick(&at(&own.path, file.metadata())?);
+            own.meta.changed.into_iter().for_each(await_next_tick);
             let place = at(&own.path, own.path.canonicalize())?;
             let memo = memos.join(&blake3::hash(place.as_os_str().as_encoded_bytes()).to_hex()[..32]);
             if let Ok(opened) = into_folder_of(&memo, Access::Private { group: None }, || open_memo(&memo)) {
@@ -176,9 +176,9 @@ fn open_memo(path: &Path) -> std::io::Result<File> {
 }
 
 /// A write in the same tick of the file system's clock as the last would leave the version as it is.
-fn await_next_tick(found: &std::fs::Metadata) {
-    let tick = if found.ctime_nsec() == 0 { Duration::from_secs(2) } else { Duration::from_millis(20) };
-    let changed = UNIX_EPOCH + Duration::new(found.ctime().max(0) as u64, found.ctime_nsec() as u32);
+fn await_next_tick(changed: SystemTime) {
+    let is_coarse = changed.duration_since(UNIX_EPOCH).is_ok_and(|time| time.subsec_nanos() == 0);
+    let tick = if is_coarse { Duration::from_secs(2) } else { Duration::from_millis(20) };
     if let Ok(age) = SystemTime::now().duration_since(changed) {
         std::thread::sleep(tick.saturating_sub(age));
     }

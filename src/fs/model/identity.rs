@@ -53,6 +53,9 @@ async fn find(transfer: &mut Transfer, path: &str) -> Result<(Files, bool)> {
         return Ok((files, true));
     }
     let (name, meta) = transfer.become_parent().await?;
+    if name.ends_with(revision::INDEX_SUFFIX) {
+        return Ok((transfer.model_files().await?, true));
+    }
     if shard_names::parts_of(&name, |_| false).is_none() {
         return Ok((Files::from([(name, meta)]), false));
     }

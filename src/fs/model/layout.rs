@@ -160,6 +160,11 @@ impl Layout {
             main.as_deref().filter(|main| **main != snapshot).map(disk::tree::walk).transpose()?.unwrap_or_default();
         let (main_mode, excludes_main) =
             (mode_of(&in_main), in_main.iter().any(|name| !asked.rules.selects(&name.to_string_lossy())));
+        let has_weights = wanted.keys().chain(unwanted.keys()).any(|name| Mode::of(name) == Mode::Full);
+        if main_mode == Mode::Full && !has_weights {
+            return Err(Status::NotFound
+                .error(format!("it has no weights, and would replace those in {}", self.root.display())));
+        }
         let thins_main = |name: &String| match asked.rules.selects(name) {
             true => name != hash::NAME && Mode::of(name) <= main_mode,
             false => excludes_main,
@@ -198,11 +203,12 @@ impl Layout {
     }
 
     /// Puts the staged snapshot in its place, and only then points `refs/main` at it.
-    pub fn commit(&self, plan: Plan, pulled: &Pulled, origin: Origin, durable: bool) -> Result<()> {
+    pub fn commit(&self, plan: Plan, pulled: &Pulled, origin: Origin, asked: &Selection) -> Result<()> {
+        let durable = asked.rules.durable;
         let (staging, snapshot) = (self.staging(), self.snapshot(&pulled.hash));
         let folder = if plan.is_staged { &staging } else { &snapshot };
         let names = disk::tree::walk(folder)?.into_iter().filter_map(|name| name.into_os_string().into_string().ok());
-        let is_left_out = |name: &str| plan.lacks.iter().any(|lacked| lacked == name);
+        let is_left_out = |name: &str| !asked.takes(name);
         revision::check_indexes(folder, &names.collect(), is_left_out)?;
         let record = self.write_record(pulled, folder, origin, plan.lacks, durable)?;
         let is_main = self.main().is_ok_and(|main| main.as_ref() == Some(&pulled.hash));

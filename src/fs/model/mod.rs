@@ -5,13 +5,14 @@ mod content;
 mod hash;
 mod identity;
 mod layout;
+pub mod marker;
 mod mode;
 mod prune;
 mod pull;
 mod push;
 mod record;
 pub mod resolve;
-pub mod revision;
+mod revision;
 pub mod shard_names;
 
 pub use self::prune::HeldSnapshots;

@@ -163,7 +163,7 @@ impl Pull {
         let Some(plan) = plan else { return Ok(pulled) };
         let (pull, fs, origin) = (self.clone(), transfer.fs.clone(), Origin::of(&transfer));
         let commit = move || {
-            pull.layout.commit(plan, &pulled, origin, durable)?;
+            pull.layout.commit(plan, &pulled, origin, &pull.selection)?;
             fs.held_snapshots.hold_if(&pull.layout, &pulled.hash, || Some(()));
             // The model is in place, and the next pull tries again.
             if let Some(Err(error)) =

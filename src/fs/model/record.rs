@@ -83,10 +83,10 @@ impl Layout {
         write_if_changed(&path, serde_json::json!(record).to_string().as_bytes(), durable).map(|()| path)
     }
 
-    /// Whether the snapshot `hash` was pulled as the model `identity`, if it has a record.
+    /// Whether the snapshot `hash` was pulled as the model `identity`, if a record says. Version 1 made identities otherwise.
     pub fn is_pull_of(&self, hash: &str, identity: &str) -> Option<bool> {
         let records = self.records_of(hash).into_iter().filter_map(|path| Record::read(&path));
-        records.map(|record| record.identity == identity).min()
+        records.filter(|record| record.version == VERSION).map(|record| record.identity == identity).min()
     }
 
     pub fn records_of(&self, hash: &str) -> Vec<PathBuf> {

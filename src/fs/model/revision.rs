@@ -5,15 +5,14 @@ use std::path::Path;
 
 use serde::Deserialize;
 
+use super::marker::{check_not_pushing, marked_folder};
 use super::mode::Mode;
 use super::shard_names;
 use crate::disk;
 use crate::fs::tree::{Files, Transfer, is_inside};
 use crate::runtime::{Error, Result, Status, decode};
 
-/// In a model's folder from before a push changes its first file until it has changed its last.
-pub const PUSH_MARKER: &str = ".ferry/pushing";
-const INDEX_SUFFIX: &str = ".index.json";
+pub const INDEX_SUFFIX: &str = ".index.json";
 const MAX_INDEX_BYTES: u64 = 256 << 20;
 
 /// False for what tools keep beside a model. A clone's `.git` has its owner's token, and another copy of the weights.
@@ -21,19 +20,11 @@ pub fn is_of_model(name: &str) -> bool {
     ![".git/", ".cache/huggingface/", ".ferry/", "lost+found/"].iter().any(|folder| is_inside(name, folder))
 }
 
-/// `size` is the marker's. A push that may not delete empties it.
-pub fn check_not_pushing(size: Option<u64>, folder: &str) -> Result<()> {
-    if size.unwrap_or(0) == 0 {
-        return Ok(());
-    }
-    Err(Status::Conflict.error(format!(
-        "a push to {folder} is under way or was interrupted, so it may hold parts of two revisions: wait, or push again"
-    )))
-}
-
 /// Leaves only the model's own files.
 pub fn keep_model(files: &mut Files, url: &str) -> Result<()> {
-    check_not_pushing(files.get(PUSH_MARKER).map(|meta| meta.size), url)?;
+    for (folder, marker) in files.iter().filter_map(|(name, meta)| Some((marked_folder(name)?, meta))) {
+        check_not_pushing(Some(marker.size), &[url, folder].concat())?;
+    }
     files.retain(|name, _| is_of_model(name));
     Ok(())
 }
@@ -56,10 +47,7 @@ impl Transfer {
 
 /// Of the name, size and version of each file.
 pub fn digest(files: &Files) -> String {
-    digest_of(files.iter().map(|(name, meta)| match meta.version.trim_matches('"') {
-        "" => format!("{name}\0{}\0@{}\0", meta.size, meta.modified_ms),
-        version => format!("{name}\0{}\0{version}\0", meta.size),
-    }))
+    digest_of(files.iter().map(|(name, meta)| format!("{name}\0{}\0{}\0", meta.size, meta.revision())))
 }
 
 pub fn digest_of(rows: impl IntoIterator<Item = String>) -> String {
@@ -82,25 +70,30 @@ pub fn check_parts<'a>(wanted: impl Iterator<Item = &'a str>, has: impl Fn(&str)
     Ok(())
 }
 
-/// Refuses a local `folder` that has some of the weights that an index names, unless it has them all or `is_left_out` of
-/// the rest. An index whose files are all absent belongs to another format. It blocks.
+/// Refuses a local `folder` that lacks a file that an index names, unless that `is_left_out`. Beside other weights, an index
+/// whose files are all absent belongs to another format. It blocks.
 pub fn check_indexes(folder: &Path, names: &BTreeSet<String>, is_left_out: impl Fn(&str) -> bool) -> Result<()> {
     #[derive(Deserialize)]
     struct Index {
         weight_map: BTreeMap<String, String>,
     }
+    let has_weights = names.iter().any(|name| Mode::of(name) == Mode::Full);
     for index in names.iter().filter(|name| name.ends_with(INDEX_SUFFIX)) {
         let bytes = disk::read_regular(&folder.join(index), MAX_INDEX_BYTES)?;
         let Ok(Index { weight_map }) = serde_json::from_str(&decode(&bytes)) else { continue };
-        let place = &index[..index.rfind('/').map_or(0, |slash| slash + 1)];
-        let parts: BTreeSet<_> = weight_map.values().map(|file| [place, file].concat()).collect();
-        if parts.iter().any(|part| names.contains(part))
+        let parts: BTreeSet<_> = weight_map.values().map(|file| [folder_of(index), file].concat()).collect();
+        if (!has_weights || parts.iter().any(|part| names.contains(part)))
             && let Some(absent) = parts.iter().find(|part| !names.contains(*part) && !is_left_out(part))
         {
             return Err(missing(absent, index));
         }
     }
     Ok(())
+}
+
+/// Nothing, or text that ends in `/`.
+pub fn folder_of(name: &str) -> &str {
+    &name[..name.rfind('/').map_or(0, |slash| slash + 1)]
 }
 
 fn missing(part: &str, beside: &str) -> Error {

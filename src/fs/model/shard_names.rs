@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use super::revision::folder_of;
 use crate::runtime::{Result, Status};
 
 const SEPARATORS: [char; 4] = ['-', '_', '.', ' '];
@@ -50,7 +51,7 @@ pub fn check<'a>(stems: impl Iterator<Item = &'a str>) -> Result<()> {
 
 /// The paths of the set that a file numbered as N of M is in. `has` says whether it has a part 0, since some count from that.
 pub fn parts_of(path: &str, has: impl Fn(&str) -> bool) -> Option<impl Iterator<Item = String> + Clone> {
-    let (folder, name) = path.split_at(path.rfind('/').map_or(0, |slash| slash + 1));
+    let (folder, name) = path.split_at(folder_of(path).len());
     let (Set { before, after, total }, number, width) = numbered(name).filter(|_| !name.starts_with('.'))?;
     let total = total.filter(|total| number <= *total)?;
     let is_padded = name[before.len()..].starts_with('0') || has(&format!("{folder}{before}{:0width$}{after}", 1));

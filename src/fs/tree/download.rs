@@ -59,7 +59,7 @@ impl Listing {
     fn changes(&self, root: &Path, rules: &Rules) -> Result<Changes> {
         let pending =
             self.files.iter().filter(|(name, meta)| rules.selects(name) && !is_current(&root.join(name), meta));
-        let keep = |name: &str| self.files.contains_key(name) || !rules.selects(name);
+        let keep = |name: &str| self.files.contains_key(name) || !rules.may_remove(name);
         let removed = if rules.prune && !self.is_one_file { disk::tree::surplus(root, keep)? } else { Vec::new() };
         Ok(Changes { pending: pending.map(|(name, meta)| (name.clone(), meta.clone())).collect(), removed })
     }
@@ -121,7 +121,7 @@ impl Transfer {
                     folders.contains(Path::new(name))
                         || name.match_indices('/').any(|(end, _)| files.contains_key(&name[..end]))
                 };
-                removed = disk::tree::prune(&folder, |name| !is_in_the_way(name) || !filter.selects(name))?;
+                removed = disk::tree::prune(&folder, |name| !is_in_the_way(name) || !filter.may_remove(name))?;
             }
             let parents: BTreeSet<_> = files.keys().filter_map(|name| Path::new(name).parent()).collect();
             parents.into_iter().for_each(|parent| disk::tree::sweep(&folder.join(parent)));
@@ -138,7 +138,7 @@ impl Transfer {
         self.download_files(missing, |name| root.join(name)).await?;
         let finish = self.on_disk(move || {
             if let Some(kept) = kept {
-                removed.extend(disk::tree::prune(&root, |name| kept.contains(name) || !rules.selects(name))?);
+                removed.extend(disk::tree::prune(&root, |name| kept.contains(name) || !rules.may_remove(name))?);
             }
             marked.iter().map(|name| root.join(name)).try_for_each(|path| at(&path, fs::create_dir_all(&path)))?;
             disk::tree::sync_folders(&root, changed).map(|()| removed)

@@ -23,6 +23,9 @@ struct Filter {
 
 impl Filter {
     fn new(text: String) -> Self {
+        // A relative path starts with neither, so such a pattern would match nothing.
+        let text = text.trim_start_matches("./");
+        let text = if text.ends_with(['/', '*']) { text.trim_start_matches('/') } else { text }.to_owned();
         let stars = text.replace("**/", "*").replace("**", "*");
         let pattern = if text.ends_with('/') { stars + "*" } else { stars };
         Self { glob: Pattern::new(&pattern).ok().filter(|_| text.contains(['*', '?', '['])), text }
@@ -48,11 +51,11 @@ impl Rules {
 
     /// Takes only the option `exclude`.
     pub fn excluding(options: &mut Options) -> Result<Self> {
-        let exclude = options.list("exclude");
-        if exclude.iter().any(|text| text.trim_start_matches('*').is_empty()) {
+        let exclude: Vec<_> = options.list("exclude").into_iter().map(Filter::new).collect();
+        if exclude.iter().any(|filter| filter.text.trim_start_matches('*').is_empty()) {
             return Err(Error::option("exclude", "would exclude every file"));
         }
-        Ok(Self { exclude: exclude.into_iter().map(Filter::new).collect(), ..Self::default() })
+        Ok(Self { exclude, ..Self::default() })
     }
 
     pub fn everything(durable: bool) -> Self {
@@ -70,7 +73,13 @@ impl Rules {
         if name.ends_with('/') { !self.excludes(name) } else { self.selects(name) }
     }
 
-    fn excludes(&self, name: &str) -> bool {
+    /// An `exclude` may be meant for a folder, or a link to one, with or without its slash. A prune spares either.
+    pub fn may_remove(&self, name: &str) -> bool {
+        let is_meant = |filter: &Filter| is_inside(&format!("{name}/"), &format!("{}/", filter.text.trim_matches('/')));
+        self.selects(name) && !self.exclude.iter().any(is_meant)
+    }
+
+    pub fn excludes(&self, name: &str) -> bool {
         self.exclude.iter().any(|filter| {
             let text = filter.text.trim_start_matches('*');
             let is_literal = if text.ends_with('/') { is_inside(name, text) } else { name.ends_with(text) };

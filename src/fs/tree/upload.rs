@@ -1,5 +1,6 @@
 //! From the disk to a store.
 
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
@@ -29,12 +30,17 @@ impl Transfer {
             let object = self.fs.engine.object(name, self.job.priority())?;
             self.report(&rules, [(name, size)].into_iter(), std::iter::empty::<String>());
             self.expect([size].into_iter());
-            return if rules.dry_run { Ok(()) } else { self.upload_file(path, size, Access::of(&found), object).await };
+            return if rules.dry_run {
+                Ok(())
+            } else {
+                self.upload_file(path.clone(), size, Access::of(&path, &found), object).await
+            };
         }
         let filter = rules.clone();
         let sources = self.sources(&path, move |name| filter.leads_to(name)).await?;
         let mut stale = if rules.prune { self.listing().await?.files } else { Files::new() };
-        stale.retain(|name, _| rules.selects(name) && !tree::Source::is_among(&sources, name));
+        stale.retain(|name, _| rules.may_remove(name) && !tree::Source::is_among(&sources, name));
+        self.refuse_links(&stale).await?;
         self.report(&rules, sources.iter().map(|source| (&*source.name, source.size)), stale.keys());
         if rules.dry_run {
             return Ok(());
@@ -64,6 +70,22 @@ impl Transfer {
             async move { transfer.upload_file(path, size, access, object?).await }
         });
         in_parallel(self.fs.engine.window(), work, |()| {}).await
+    }
+
+    /// A `file://` listing follows links to folders, whose files are not this folder's to remove.
+    pub async fn refuse_links(&self, stale: &Files) -> Result<()> {
+        let Some(root) = &self.fs.engine.capabilities().local_root else { return Ok(()) };
+        let (root, folders) =
+            (root.join(&*self.prefix), stale.keys().flat_map(|name| Path::new(name).ancestors().skip(1)));
+        let folders: BTreeSet<_> = folders.filter(|folder| *folder != "").map(|folder| root.join(folder)).collect();
+        self.on_disk(move || match folders.iter().find(|folder| folder.is_symlink()) {
+            Some(link) => Err(Status::Conflict.error(format!(
+                "prune would remove files through the link {}: exclude it, or remove it",
+                link.display()
+            ))),
+            None => Ok(()),
+        })
+        .await
     }
 
     pub async fn remove_objects(&self, names: impl Iterator<Item = String>) -> Result<()> {

@@ -94,7 +94,7 @@ impl Checksums {
         };
         let text =
             serde_json::json!(Sidecar { version: SIDECAR_VERSION, files: [own].into_iter().chain(old).collect() });
-        let beside = TempFile::new(sidecar, put.access.and(Access::of(&found)))?;
+        let beside = TempFile::new(sidecar, Access::of(target, &found).and(put.access))?;
         beside.file().as_ref().write_all(text.to_string().as_bytes())?;
         beside.publish(put.durable)
     }

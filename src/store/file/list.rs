@@ -65,7 +65,7 @@ impl Walk<'_> {
     fn folder(&mut self, folder: &str, above: Access) -> Result<bool> {
         let path = self.root.join(folder);
         let Some(found) = unless_missing(path.metadata(), &path)? else { return Ok(true) };
-        let (identity, access) = ((found.dev(), found.ino()), Access::of(&found).and(above));
+        let (identity, access) = ((found.dev(), found.ino()), Access::of(&path, &found).and(above));
         // The top of a volume has one, which only root can read.
         let is_lost_and_found = path.ends_with("lost+found") && fs::read_dir(&path).is_err();
         if is_lost_and_found || self.inside.contains(&identity) {
@@ -95,7 +95,7 @@ impl Walk<'_> {
                     return Err(Status::Io.error(format!("{} is a broken link", path.display())));
                 }
                 let file = found.filter(fs::Metadata::is_file);
-                let describe = |file| Meta { access: Access::of(&file).and(access), ..describe_file(&file) };
+                let describe = |file| Meta { access: Access::of(&path, &file).and(access), ..describe_file(&file) };
                 file.is_none_or(|file| self.page.add(self.list, name, Some(describe(file))))
             } else if self.list.recursive {
                 self.folder(&name, access)?

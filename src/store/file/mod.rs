@@ -159,10 +159,8 @@ impl FileUpload {
                 Condition::Absent => Replace::Nothing,
                 Condition::Version(_) => Replace::Only(&check),
             };
-            let is_published = temp.try_publish(replace, put.durable, commit)?;
-            // The rename is part of the version. On NFS a file that another has replaced since is stale.
-            let version = || temp.file().metadata().map(|found| describe_file(&found).version).unwrap_or_default();
-            Ok(is_published.then(version))
+            let version = describe_file(&temp.file().metadata()?).version;
+            Ok(temp.try_publish(replace, put.durable, commit)?.then_some(version))
         };
         self.disk.run_revocable(complete).await
     }
@@ -207,18 +205,16 @@ fn open(path: &Path, role: Role) -> Result<(File, Metadata, Meta)> {
     let file = file.map_err(|error| if is_missing(&error) { missing() } else { error.into() })?;
     let metadata = Some(file.metadata()?).filter(Metadata::is_file).ok_or_else(missing)?;
     let Checksums { crc, layers, .. } = Checksums::read(&file, &metadata, path, role)?;
-    let meta = Meta { checksum: crc, layers, ..describe_file(&metadata) };
+    let meta = Meta { checksum: crc, layers, access: Access::of(path, &metadata), ..describe_file(&metadata) };
     Ok((file, metadata, meta))
 }
 
-/// The version has the ctime, which alone shows that a file was overwritten by `cp -p`.
 pub fn describe_file(found: &Metadata) -> Meta {
-    let [mtime, ctime] = [(found.mtime(), found.mtime_nsec()), (found.ctime(), found.ctime_nsec())];
     Meta {
         size: found.len(),
-        version: format!("{:x}-{:x}.{:x}-{:x}-{:x}.{:x}", found.ino(), mtime.0, mtime.1, found.len(), ctime.0, ctime.1),
+        version: format!("{:x}-{:x}.{:x}-{:x}", found.ino(), found.mtime(), found.mtime_nsec(), found.len()),
         modified_ms: found.modified().map_or(0, unix_ms),
-        access: Access::of(found),
+        changed: Some(SystemTime::UNIX_EPOCH + Duration::new(found.ctime().max(0) as u64, found.ctime_nsec() as u32)),
         ..Meta::default()
     }
 }
