@@ -28,6 +28,7 @@ static ferry::PagedCache allocate_cache() {
   cache.block_stride = block_bytes;
   cache.token_stride = heads * head_bytes;
   cache.head_stride = head_bytes;
+  cache.dtype = "bfloat16";
   return cache;
 }
 

@@ -164,6 +164,9 @@
 // ferry_submit.flags: a lookup also copies its hits into the handle's tiers, in the background.
 #define FERRY_FLAG_PREFETCH 512
 
+// ferry_submit.flags: a KV read or lookup asks only this machine's caches, and so never waits for the network.
+#define FERRY_FLAG_LOCAL 1024
+
 // ferry_entry.kind: an object, a file, or a key that is set.
 #define FERRY_ENTRY_PRESENT 1
 
@@ -413,8 +416,8 @@ typedef struct {
 // An engine's paged KV cache. Zero it, set `struct_size`, fill it in once, and pass it to each restore and offload.
 // A plane is a layer's K, its V or its latent. In each, a block's bytes must be contiguous: tokens outside heads, or
 // heads outside tokens. A chunk is stored as every layer's K and then every layer's V, with each block's bytes as they
-// are. That is LMCache's order only with tokens outside heads. With heads outside, the stored bytes depend on the block
-// size, so put the layout and the block size in the keys' model name.
+// are. That is LMCache's order only with tokens outside heads. A chunk records its layout, and is a miss for a cache in
+// which its bytes would mean other values.
 typedef struct {
   uint32_t struct_size;
   // FERRY_MEMORY_HOST or FERRY_MEMORY_CUDA.
@@ -438,6 +441,10 @@ typedef struct {
   uint64_t block_stride;
   uint64_t token_stride;
   uint64_t head_stride;
+  // The type of the values, such as "bfloat16", or NULL. A chunk that was stored with another name is a miss.
+  const char *dtype;
+  // The keys' `chunk_size`, as ferry_keys_tokens(keys, 1) gives it, or 0. INVALID unless it is `chunk_tokens`.
+  uint64_t key_tokens;
 } ferry_paged_cache;
 
 // Says that `layer` is in place and verified in the first `good_chunks` chunks. Called on a callback thread, once for
@@ -709,12 +716,21 @@ ferry_status ferry_kv_open(ferry_runtime *runtime,
 
 // Reads each item's object into its spans. A missing one gives NOT_FOUND, one of another size SIZE_MISMATCH, one that
 // fails its checksum CORRUPT, and one that is replaced in mid-read CONFLICT.
-// Flags: FERRY_FLAG_PREFIX, FERRY_FLAG_ALLOW_SHORT, FERRY_FLAG_CUDA_STREAM.
+// Flags: FERRY_FLAG_PREFIX, FERRY_FLAG_LOCAL, FERRY_FLAG_ALLOW_SHORT, FERRY_FLAG_CUDA_STREAM.
 ferry_status ferry_kv_get(ferry_kv *kv,
                           const ferry_item *items,
                           size_t count,
                           const ferry_submit *submit,
                           ferry_request **out);
+
+// A get that needs no sizes. Spans are ignored, and entry `i` of the request has key `i` as its name and the bytes as
+// its data, which is empty if the item failed. One of more than the option `max_fetch_bytes` gives SIZE_MISMATCH.
+// Flags: FERRY_FLAG_PREFIX, FERRY_FLAG_LOCAL.
+ferry_status ferry_kv_fetch(ferry_kv *kv,
+                            const ferry_item *items,
+                            size_t count,
+                            const ferry_submit *submit,
+                            ferry_request **out);
 
 // Stores each item's spans as one object, with a checksum. The spans must not change until completion.
 // Flags: FERRY_FLAG_CREATE_ONLY, FERRY_FLAG_SINGLE_PUT, FERRY_FLAG_CUDA_STREAM.
@@ -725,7 +741,8 @@ ferry_status ferry_kv_put(ferry_kv *kv,
                           ferry_request **out);
 
 // Gives OK and the size for each key that exists, and NOT_FOUND for the others. Spans are ignored. An answer can be
-// as old as the options `hit_ttl` and `miss_ttl` allow. Flags: FERRY_FLAG_PREFIX, FERRY_FLAG_PREFETCH.
+// as old as the options `hit_ttl` and `miss_ttl` allow. Flags: FERRY_FLAG_PREFIX, FERRY_FLAG_LOCAL,
+// FERRY_FLAG_PREFETCH.
 ferry_status ferry_kv_exists(ferry_kv *kv,
                              const ferry_item *items,
                              size_t count,
@@ -765,13 +782,13 @@ void ferry_kv_release(ferry_kv *kv);
 
 // Reads a prompt's chunks into its blocks, as ferry_kv_get does with FERRY_FLAG_PREFIX. The spans of `keys` are
 // ignored. `blocks` is the prompt's block table, of `table_len` entries from the first token of the first key, with no
-// block twice.
+// block twice. A chunk that was stored in another layout gives NOT_FOUND, with a text that names both.
 //
 // Every layer is announced before the request completes, whatever its outcome: to `on_layer`, which may be NULL, and
 // to ferry_kv_await_layer. From then on, Ferry writes neither to that layer nor to any layer of the chunks that are
 // not good. `good_chunks` never rises, and for the last layer it is the request's ferry_request_ok_prefix. If it
 // falls, a later layer of a chunk was damaged or late: discard what was computed from that chunk's tokens on, in all
-// layers, and prefill them from layer 0. Flags: FERRY_FLAG_CUDA_STREAM.
+// layers, and prefill them from layer 0. Flags: FERRY_FLAG_CUDA_STREAM, FERRY_FLAG_LOCAL.
 ferry_status ferry_kv_restore(ferry_kv *kv,
                               const ferry_paged_cache *cache,
                               const ferry_item *keys,
@@ -792,9 +809,10 @@ ferry_status ferry_kv_await_layer(ferry_kv *kv,
                                   const ferry_submit *submit,
                                   ferry_request **out);
 
-// Stores a prompt's chunks from its blocks, with a checksum for each layer. A chunk that is there already is skipped,
-// and gives OK with 0 bytes, unless it has another size or a restore on this handle has found it damaged. The blocks
-// must not change until completion. Flags: FERRY_FLAG_CUDA_STREAM.
+// Stores a prompt's chunks from its blocks, with their layout and a checksum for each layer. The arguments are as for
+// ferry_kv_restore. A chunk that some store has already goes only to the tiers that lack it, and gives OK with 0 bytes,
+// unless it has another size or layout, or a restore on this handle has found it damaged. The blocks must not change
+// until completion. Flags: FERRY_FLAG_CUDA_STREAM.
 ferry_status ferry_kv_offload(ferry_kv *kv,
                               const ferry_paged_cache *cache,
                               const ferry_item *keys,

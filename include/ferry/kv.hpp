@@ -10,6 +10,8 @@ inline namespace FERRY_VARIANT {
 struct Item {
   std::string key;
   std::vector<Span> spans = {};
+  // The tokens that the key covers, if Keys made it. A restore and an offload check it against the cache.
+  uint32_t tokens = 0;
 };
 
 // An engine's paged KV cache. Set the fields of ferry_paged_cache that this leaves at 0.
@@ -47,6 +49,10 @@ class Kv : public detail::Handle<ferry_kv, ferry_kv_release> {
   Request get(const std::vector<Item> &items, const Submit &submit = {}) const {
     return batch(ferry_kv_get, items, submit);
   }
+  // A get that needs no sizes: entries()[i].data has the bytes of key i.
+  Request fetch(const std::vector<Item> &keys, const Submit &submit = {}) const {
+    return batch(ferry_kv_fetch, keys, submit);
+  }
   Request put(const std::vector<Item> &items, const Submit &submit = {}) const {
     return batch(ferry_kv_put, items, submit);
   }
@@ -61,12 +67,13 @@ class Kv : public detail::Handle<ferry_kv, ferry_kv_release> {
   Request restore(const PagedCache &cache, const std::vector<Item> &keys, const std::vector<uint32_t> &blocks,
                   detail::Callable<OnLayer> on_layer = {}, const Submit &submit = {}) const {
     std::vector<ferry_item> rows = c_items(keys);
+    const ferry_paged_cache described = for_keys(cache, keys);
     auto start = [&](ferry_kv *kv, const ferry_submit *settings, ferry_request **out) {
       ferry_layer_fn call = [](void *user, uint32_t layer, size_t good) noexcept {
         (*static_cast<OnLayer *>(user))(layer, good);
       };
       OnLayer *user = on_layer.function ? new OnLayer(std::move(on_layer.function)) : nullptr;
-      return ferry_kv_restore(kv, &cache, rows.data(), rows.size(), blocks.data(), blocks.size(),
+      return ferry_kv_restore(kv, &described, rows.data(), rows.size(), blocks.data(), blocks.size(),
                               user ? call : nullptr, user, detail::destroy<OnLayer>, settings, out);
     };
     return submit.run(start, shared());
@@ -77,7 +84,8 @@ class Kv : public detail::Handle<ferry_kv, ferry_kv_release> {
   }
   Request offload(const PagedCache &cache, const std::vector<Item> &keys, const std::vector<uint32_t> &blocks,
                   const Submit &submit = {}) const {
-    return submit.run(ferry_kv_offload, shared(), &cache, c_items(keys).data(), keys.size(), blocks.data(),
+    const ferry_paged_cache described = for_keys(cache, keys);
+    return submit.run(ferry_kv_offload, shared(), &described, c_items(keys).data(), keys.size(), blocks.data(),
                       blocks.size());
   }
 
@@ -96,8 +104,17 @@ class Kv : public detail::Handle<ferry_kv, ferry_kv_release> {
   static std::vector<ferry_item> c_items(const std::vector<Item> &items) {
     std::vector<ferry_item> rows;
     rows.reserve(items.size());
-    for (const auto &[key, spans] : items) rows.push_back({key.data(), key.size(), spans.data(), spans.size()});
+    for (const Item &item : items) {
+      rows.push_back({item.key.data(), item.key.size(), item.spans.data(), item.spans.size()});
+    }
     return rows;
+  }
+
+  static ferry_paged_cache for_keys(ferry_paged_cache cache, const std::vector<Item> &keys) {
+    for (const Item &key : keys) {
+      if (key.tokens != 0 && key.tokens != cache.chunk_tokens) cache.key_tokens = key.tokens;
+    }
+    return cache;
   }
 
   Request batch(decltype(ferry_kv_get) *function, const std::vector<Item> &items, const Submit &submit) const {

@@ -42,7 +42,8 @@ class Keys : public detail::Handle<ferry_keys, ferry_keys_release> {
   // Every key, without spans.
   std::vector<Item> items() const {
     std::vector<Item> items(size());
-    for (size_t i = 0; i < items.size(); ++i) items[i].key = (*this)[i];
+    const auto chunk_size = static_cast<uint32_t>(tokens(1));
+    for (size_t i = 0; i < items.size(); ++i) items[i] = {(*this)[i], {}, chunk_size};
     return items;
   }
 

@@ -21,21 +21,40 @@ class Kv(Service):
         self._open(lib.ferry_kv_open, c_text(url), runtime, options)
 
     def get(
-        self, items: Items, *, prefix: bool = False, allow_short: bool = False, **settings: Unpack[Settings]
+        self,
+        items: Items,
+        *,
+        prefix: bool = False,
+        local: bool = False,
+        allow_short: bool = False,
+        **settings: Unpack[Settings],
     ) -> Request:
-        """With `prefix`, leading items go first, and the first that fails ends the request."""
-        flags = prefix * lib.FERRY_FLAG_PREFIX | allow_short * lib.FERRY_FLAG_ALLOW_SHORT
+        """With `prefix`, leading items go first, and the first that fails ends the request. With `local`, only this
+        machine's caches are asked."""
+        flags = _read_flags(prefix, local) | allow_short * lib.FERRY_FLAG_ALLOW_SHORT
         return self._batch(lib.ferry_kv_get, items, flags, settings)
+
+    def fetch(
+        self, keys: Iterable[str], *, prefix: bool = False, local: bool = False, **settings: Unpack[Settings]
+    ) -> Request:
+        """A get that needs no buffers: the request's `entries[i].data` has the bytes of key i."""
+        return self._batch(lib.ferry_kv_fetch, _without_buffers(keys), _read_flags(prefix, local), settings)
 
     def put(self, items: Items, *, create_only: bool = False, **settings: Unpack[Settings]) -> Request:
         """The buffers must not change until it completes."""
         return self._batch(lib.ferry_kv_put, items, create_only * lib.FERRY_FLAG_CREATE_ONLY, settings)
 
     def exists(
-        self, keys: Iterable[str], *, prefix: bool = False, prefetch: bool = False, **settings: Unpack[Settings]
+        self,
+        keys: Iterable[str],
+        *,
+        prefix: bool = False,
+        local: bool = False,
+        prefetch: bool = False,
+        **settings: Unpack[Settings],
     ) -> Request:
         """With `prefetch`, the hits are also copied into the tiers, in the background."""
-        flags = prefix * lib.FERRY_FLAG_PREFIX | prefetch * lib.FERRY_FLAG_PREFETCH
+        flags = _read_flags(prefix, local) | prefetch * lib.FERRY_FLAG_PREFETCH
         return self._batch(lib.ferry_kv_exists, _without_buffers(keys), flags, settings)
 
     def delete(self, keys: Iterable[str], **settings: Unpack[Settings]) -> Request:
@@ -62,6 +81,10 @@ class Kv(Service):
 
 
 _NO_BUFFER = object()
+
+
+def _read_flags(prefix: bool, local: bool) -> int:
+    return prefix * lib.FERRY_FLAG_PREFIX | local * lib.FERRY_FLAG_LOCAL
 
 
 def _without_buffers(keys: Iterable[str]) -> Items:

@@ -1,14 +1,19 @@
-//! The items of one call on a store, and the ways to run them.
+//! The items of one call on a store, the ways to run them, and the stream of their results.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
+use std::pin::Pin;
 use std::sync::Arc;
+use std::task::{Context, Poll, Waker, ready};
 
-use futures_util::FutureExt;
+use futures_util::stream::{self, BoxStream};
+use futures_util::{FutureExt, Stream, StreamExt};
 use parking_lot::Mutex;
-use tokio::sync::Notify;
 use tokio::task::JoinSet;
 
+use super::Record;
+use crate::memory::YieldBudget;
 use crate::runtime::codes::FERRY_FLAG_PREFIX;
+use crate::runtime::units::MIB;
 use crate::runtime::{Error, Job, Result, Status, in_parallel};
 
 /// The result of an item that is not run, or not to its end, because an earlier one has failed.
@@ -18,60 +23,109 @@ pub fn past_cutoff() -> Error {
 
 #[derive(Clone)]
 pub struct Item<T> {
-    /// Its place in the caller's request, which its result is reported under.
+    /// Its place in the caller's request, which its result comes under.
     pub index: usize,
     pub key: String,
     pub data: T,
 }
 
-pub type Report = Arc<dyn Fn(usize, Result<u64>) + Send + Sync>;
-
 pub struct Batch<T> {
-    /// A prompt's head comes before its tail.
+    /// By rising index, so a prompt's head comes before its tail.
     pub items: Vec<Item<T>>,
     /// The same in all the batches that come of one request, and in no others.
     pub request: u64,
     pub job: Job,
-    pub report: Report,
-    /// The first item goes alone, so that a prompt which is not there costs one request.
-    pub probes_first: bool,
-    /// A store whose results all come at the end calls this meanwhile, so that it is not taken for a silent tier.
-    pub on_progress: Option<Box<dyn Fn() + Send + Sync>>,
 }
 
-impl<T> Batch<T> {
-    pub fn new(items: Vec<Item<T>>, request: u64, job: Job, report: Report) -> Self {
-        Self { items, request, job, report, probes_first: false, on_progress: None }
+/// An item's index, and its result.
+pub type Answer = (usize, Result<Record>);
+
+/// Gives one answer for each item of a batch, as soon as it is known. Dropping it cancels the rest.
+pub struct Results {
+    /// Its own error is for all that it has not answered. It may leave out the items past the job's cutoff.
+    source: Option<BoxStream<'static, Result<Answer>>>,
+    /// Each index, and whether it is still to be answered.
+    due: VecDeque<(usize, bool)>,
+    failure: Option<Error>,
+}
+
+impl Results {
+    /// Cancels the work, and gives `error` for the items that are left.
+    pub fn fail(&mut self, error: Error) {
+        (self.source, self.failure) = (None, Some(error));
+    }
+}
+
+impl Stream for Results {
+    type Item = Answer;
+
+    fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Answer>> {
+        while let Some(source) = &mut self.source {
+            match ready!(source.poll_next_unpin(cx)) {
+                Some(Ok(answer)) => {
+                    let place = self.due.binary_search_by_key(&answer.0, |(index, _)| *index);
+                    if std::mem::take(&mut self.due[place.expect("a store answers only what it was asked")].1) {
+                        return Poll::Ready(Some(answer));
+                    }
+                }
+                Some(Err(error)) => self.fail(error),
+                None => self.source = None,
+            }
+        }
+        let left = std::iter::from_fn(|| self.due.pop_front()).find(|(_, is_due)| *is_due);
+        Poll::Ready(left.map(|(index, _)| (index, Err(self.failure.clone().unwrap_or_else(past_cutoff)))))
+    }
+}
+
+/// Takes answers from any task to their `Results`. The reader is woken for a failure, for each megabyte, and whenever one
+/// of the work's tasks ends, so a small hit costs no wake-up of its own.
+#[derive(Clone, Default)]
+pub struct Reporter(Arc<Mutex<Unread>>);
+
+#[derive(Default)]
+struct Unread {
+    answers: VecDeque<Answer>,
+    bytes: u64,
+    reader: Option<Waker>,
+}
+
+impl Reporter {
+    /// The reader sees all of them or none.
+    pub fn report(&self, new: impl IntoIterator<Item = Answer>) {
+        let reader = {
+            let Unread { answers, bytes, reader } = &mut *self.0.lock();
+            let weigh = |(_, result): &Answer| *bytes += result.as_ref().map_or(MIB, |record| record.size);
+            answers.extend(new.into_iter().inspect(weigh));
+            reader.take_if(|_| *bytes >= MIB)
+        };
+        reader.into_iter().for_each(Waker::wake);
     }
 
-    /// Other items of the same request, whose results go elsewhere.
-    pub fn part<U>(&self, items: Vec<Item<U>>, report: Report) -> Batch<U> {
-        Batch { probes_first: self.probes_first, ..Batch::new(items, self.request, self.job.clone(), report) }
+    fn take(&self, empty: &mut VecDeque<Answer>, reader: Option<&Waker>) {
+        let unread = &mut *self.0.lock();
+        std::mem::swap(&mut unread.answers, empty);
+        (unread.bytes, unread.reader) = (0, reader.filter(|_| empty.is_empty()).cloned());
     }
 
-    /// Has `tasks` tasks take the items in order. It suits items that are too quick to be worth a task each.
-    pub async fn share_out<F>(
+    /// Has `tasks` tasks take the steps in order. It suits work that is too quick to be worth a task for each step.
+    /// The tasks take turns with others as if each step moved `bytes`.
+    pub async fn share_out<S: Send, F: Future<Output = Option<Answer>> + Send>(
         self,
         tasks: usize,
-        work: impl Fn(Item<T>, Job) -> F + Send + Sync + 'static,
-    ) -> Result<()>
-    where
-        T: Send + 'static,
-        F: Future<Output = Result<u64>> + Send,
-    {
-        let (tasks, Self { items, job, report, .. }) = (tasks.min(self.items.len()), self);
-        let shared = Arc::new((Mutex::new(items.into_iter()), work, job, report));
+        (steps, bytes): (impl ExactSizeIterator<Item = S> + Send + 'static, usize),
+        work: impl Fn(S) -> F + Send + Sync + 'static,
+    ) -> Result<()> {
+        let (tasks, shared) = (tasks.min(steps.len()), Arc::new((Mutex::new(steps), work, self)));
         let task = |_| {
             let shared = shared.clone();
             async move {
-                let (items, work, job, report) = &*shared;
-                let next = || items.lock().next();
-                while let Some(item) = next() {
-                    let index = item.index;
-                    report(
-                        index,
-                        if job.is_past_cutoff(index) { Err(past_cutoff()) } else { work(item, job.clone()).await },
-                    );
+                let ((steps, work, reporter), mut turn) = (&*shared, YieldBudget::default());
+                let next = || steps.lock().next();
+                while let Some(step) = next() {
+                    if let Some(answer) = work(step).await {
+                        reporter.report([answer]);
+                    }
+                    turn.spend(bytes).await;
                     tokio::task::consume_budget().await;
                 }
                 Ok(())
@@ -79,73 +133,86 @@ impl<T> Batch<T> {
         };
         in_parallel(tasks, (0..tasks).map(task), |()| {}).await
     }
+}
 
-    /// Runs a task for each item, at most `window` at a time, and reports what they return.
-    pub async fn for_each<F>(self, window: usize, work: impl Fn(Item<T>, Job) -> F) -> Result<()>
-    where
-        F: Future<Output = Result<u64>> + Send + 'static,
-    {
-        if self.job.has_flag(FERRY_FLAG_PREFIX) {
-            let at_first = if self.probes_first { 1 } else { window };
-            return self.in_order(|finished| if finished == 0 { at_first } else { window }, &Notify::new(), work).await;
-        }
-        let Self { items, job, report, .. } = self;
-        let reported = items.into_iter().map(|item| {
-            let (index, report) = (item.index, report.clone());
-            // An async block would keep two copies of the work, which can be kilobytes.
-            work(item, job.clone()).map(move |result| {
-                report(index, result);
-                Ok(())
-            })
-        });
-        in_parallel(window, reported, |()| {}).await
+impl<T: Send + 'static> Batch<T> {
+    fn results<S: Stream<Item = Result<Answer>> + Send + 'static>(self, source: impl FnOnce(Self) -> S) -> Results {
+        let due = self.items.iter().map(|item| (item.index, true)).collect();
+        Results { source: Some(source(self).boxed()), due, failure: None }
     }
 
-    /// Like `for_each`, and stops the items past the job's cutoff. `window` is told how many have finished, and is
-    /// asked again whenever one does, or `widened` is notified.
-    pub async fn in_order<F>(
-        self,
-        window: impl Fn(usize) -> usize,
-        widened: &Notify,
-        work: impl Fn(Item<T>, Job) -> F,
-    ) -> Result<()>
+    pub fn refuse(self, error: Error) -> Results {
+        self.results(|_| stream::iter([Err(error)]))
+    }
+
+    /// The results that `work` reports. Its own error is for the items that it has not.
+    pub fn reporting<F>(self, work: impl FnOnce(Self, Reporter) -> F) -> Results
     where
-        F: Future<Output = Result<u64>> + Send + 'static,
+        F: Future<Output = Result<()>> + Send + 'static,
     {
-        let (Self { items, job, report, .. }, mut finished) = (self, 0);
-        let (mut waiting, mut tasks, mut running) = (items.into_iter().peekable(), JoinSet::new(), BTreeMap::new());
-        loop {
-            while let Some(item) =
-                waiting.next_if(|item| job.is_past_cutoff(item.index) || running.len() < window(finished))
-            {
-                let (index, report) = (item.index, report.clone());
-                if job.is_past_cutoff(index) {
-                    report(index, Err(past_cutoff()));
-                    continue;
+        self.results(|batch| {
+            let (reporter, mut answers, mut failure) = (Reporter::default(), VecDeque::new(), None);
+            let mut work = Some(Box::pin(work(batch, reporter.clone())));
+            stream::poll_fn(move |cx| {
+                if answers.is_empty() {
+                    reporter.take(&mut answers, None);
                 }
-                let reported = work(item, job.clone()).map(move |result| {
-                    report(index, result);
-                    index
-                });
-                running.insert(index, tasks.spawn(reported));
-            }
-            while let Some(last) = running.last_entry().filter(|last| job.is_past_cutoff(*last.key())) {
-                report(*last.key(), Err(past_cutoff()));
-                last.remove().abort();
-            }
-            if running.is_empty() {
-                // Another store of the request may have moved the cutoff since the waiting items were looked at.
-                waiting.for_each(|item| report(item.index, Err(past_cutoff())));
-                return Ok(());
-            }
-            tokio::select! {
-                biased;
-                Some(ended) = tasks.join_next() => match ended {
-                    Err(error) if error.is_cancelled() => {}
-                    ended => finished += running.remove(&ended?).iter().len(),
-                },
-                () = widened.notified() => {}
-            }
+                if let Some(running) = work.as_mut().filter(|_| answers.is_empty()) {
+                    if let Poll::Ready(result) = running.poll_unpin(cx) {
+                        (work, failure) = (None, result.err());
+                    }
+                    reporter.take(&mut answers, work.as_ref().map(|_| cx.waker()));
+                }
+                match answers.pop_front() {
+                    None if work.is_some() => Poll::Pending,
+                    answer => Poll::Ready(answer.map(Ok).or_else(|| failure.take().map(Err))),
+                }
+            })
+        })
+    }
+
+    /// Runs a task for each item, in order, and stops those past the job's cutoff. `window` is told how many have
+    /// finished, and says how many may run.
+    pub fn for_each<F>(
+        self,
+        window: impl Fn(usize) -> usize + Send + 'static,
+        work: impl Fn(Item<T>, Job) -> F + Send + 'static,
+    ) -> Results
+    where
+        F: Future<Output = Result<Record>> + Send + 'static,
+    {
+        // An async block would keep two copies of the work, which can be kilobytes.
+        let answer = move |item: Item<T>, job| {
+            let index = item.index;
+            work(item, job).map(move |result| (index, result))
+        };
+        if self.items.len() == 1 {
+            return self.results(|mut batch| stream::once(answer(batch.items.remove(0), batch.job).map(Ok)));
         }
+        self.results(|Self { items, job, .. }| {
+            let (mut waiting, mut tasks, mut finished) = (items.into_iter(), JoinSet::new(), 0);
+            let mut stoppable = BTreeMap::new();
+            stream::poll_fn(move |cx| {
+                let wanted = waiting.by_ref().take_while(|item| !job.is_past_cutoff(item.index));
+                for item in wanted.take(window(finished).saturating_sub(tasks.len())) {
+                    let (index, task) = (item.index, tasks.spawn(answer(item, job.clone())));
+                    stoppable.extend(job.has_flag(FERRY_FLAG_PREFIX).then_some((index, task)));
+                }
+                while let Some(last) = stoppable.last_entry().filter(|last| job.is_past_cutoff(*last.key())) {
+                    last.remove().abort();
+                }
+                loop {
+                    match ready!(tasks.poll_join_next(cx)) {
+                        Some(Err(error)) if error.is_cancelled() => {}
+                        Some(Ok(answer)) => {
+                            finished += 1;
+                            stoppable.remove(&answer.0);
+                            return Poll::Ready(Some(Ok(answer)));
+                        }
+                        ended => return Poll::Ready(ended.map(|panicked| Ok(panicked?))),
+                    }
+                }
+            })
+        })
     }
 }

@@ -43,10 +43,12 @@ pub struct BreakerOptions {
 }
 
 impl BreakerOptions {
+    pub const DEFAULT: Self = Self { threshold: 3, probe_interval: Duration::from_millis(500) };
+
     pub fn new(options: &mut Options) -> Result<Self> {
         Ok(Self {
-            threshold: options.count("breaker_failures", 3, 0..=1_000_000)?,
-            probe_interval: options.period("breaker_probe_interval", Duration::from_millis(500))?,
+            threshold: options.count("breaker_failures", Self::DEFAULT.threshold, 0..=1_000_000)?,
+            probe_interval: options.period("breaker_probe_interval", Self::DEFAULT.probe_interval)?,
         })
     }
 }
@@ -109,6 +111,8 @@ impl Breaker {
                     state.open = Some((access, error.clone()));
                 }
             }
+            // It was stopped before the store was asked.
+            Err(error) if error.status == Status::Cancelled => {}
             _ => (state.failures[access as usize], state.deadlines) = (0, 0),
         });
         result
@@ -124,6 +128,11 @@ impl Breaker {
             self.update(|state| *state = State { probing: state.probing, ..State::default() });
         }
         result.or_else(|error| if error.status == Status::NotFound { Ok(()) } else { Err(error) })
+    }
+
+    /// Opens it at once.
+    pub fn trip(self: &Arc<Self>, cause: Error) {
+        self.update(|state| state.open = Some((Access::Read, cause)));
     }
 
     /// Has a probe decide whether work that is taking long means an outage.

@@ -4,6 +4,7 @@ mod batch;
 mod breaker;
 mod cache;
 mod objects;
+mod record;
 mod valkey;
 
 use std::fmt;
@@ -11,14 +12,18 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use futures_util::future::BoxFuture;
+use tokio::time::Instant;
 
-pub use self::batch::{Batch, Item, Report, past_cutoff};
+use self::batch::Reporter;
+pub use self::batch::{Answer, Batch, Item, Results, past_cutoff};
+pub use self::breaker::{Access, Breaker, BreakerOptions};
 use self::cache::Cache;
 #[cfg(test)]
 pub use self::cache::region_starts as cache_regions;
 use self::objects::Objects;
+pub use self::record::Record;
 use self::valkey::{Valkey, ValkeyUrl};
-use crate::memory::{LayerSums, Layering, Sink, Source};
+use crate::memory::{Layering, Sink, Source};
 use crate::runtime::metrics::Counter;
 use crate::runtime::{Error, Job, Options, Result, Scope, Status};
 use crate::store::{Facts, List, Location, Page};
@@ -50,7 +55,7 @@ impl Address {
         let store: Arc<dyn ChunkStore> = match self {
             Self::Cache(path) => Arc::new(Cache::open(scope, path, tier, &mut options)?),
             Self::Objects(location) => Arc::new(Objects::open(scope, location, &mut options)?),
-            Self::Valkey(url) => Arc::new(Valkey::open(scope, url, &mut options)?),
+            Self::Valkey(url) => Arc::new(Valkey::open(scope, url, tier.is_some(), &mut options)?),
         };
         options.finish().map(|()| store)
     }
@@ -66,19 +71,54 @@ impl fmt::Display for Address {
     }
 }
 
-/// A batch call reports each item's size or error as soon as that is known. Its own error is for the items that it
-/// has not reported. Dropping it cancels the rest.
+/// Where a store keeps its chunks, from the nearest to the farthest.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Medium {
+    RamCache,
+    Process,
+    DiskCache,
+    Files,
+    Valkey,
+    Bucket,
+}
+
+impl Medium {
+    pub fn is_cache(self) -> bool {
+        matches!(self, Self::RamCache | Self::DiskCache)
+    }
+
+    /// Plain files may be on a network.
+    pub fn is_local(self) -> bool {
+        self <= Self::DiskCache
+    }
+
+    pub fn evicts(self) -> bool {
+        self.is_cache() || self == Self::Valkey
+    }
+}
+
+/// What a lookup is for. Each kind counts as a use.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Lookup {
+    Size,
+    /// The layering too, which can cost more.
+    Layering,
+    /// Only to keep the chunks from being evicted. It counts in no hit rate.
+    Touch,
+}
+
 #[async_trait]
 pub trait ChunkStore: Send + Sync {
-    async fn get(self: Arc<Self>, batch: Batch<Arc<dyn Destination>>) -> Result<()>;
+    /// A cache that is a tier gives its misses together, before it copies its hits.
+    fn get(self: Arc<Self>, batch: Batch<Arc<dyn Destination>>) -> Results;
 
     /// A chunk appears whole or not at all.
-    async fn put(self: Arc<Self>, batch: Batch<Arc<dyn Source>>, mode: PutMode) -> Result<()>;
+    fn put(self: Arc<Self>, batch: Batch<Arc<dyn Source>>, mode: PutMode) -> Results;
 
-    async fn exists(self: Arc<Self>, batch: Batch<()>) -> Result<()>;
+    fn exists(self: Arc<Self>, batch: Batch<()>, lookup: Lookup) -> Results;
 
     /// A missing key succeeds too.
-    async fn delete(self: Arc<Self>, batch: Batch<()>) -> Result<()>;
+    fn delete(self: Arc<Self>, batch: Batch<()>) -> Results;
 
     async fn list(&self, list: &List, job: &Job) -> Result<Page>;
 
@@ -89,21 +129,33 @@ pub trait ChunkStore: Send + Sync {
     /// The same in every process that uses this place, and for no other place.
     fn identity(&self) -> String;
 
+    fn medium(&self) -> Medium;
+
+    /// False if it is known to refuse this key.
+    fn can_name(&self, _key: &str) -> bool {
+        true
+    }
+
+    /// Whether asking for `key` alone may save the requests for the others of `count` chunks of about `size` bytes.
+    fn needs_probe(&self, _key: &str, _size: u64, _count: usize, _job: &Job) -> bool {
+        !self.medium().is_cache()
+    }
+
     /// In bytes, if it is known to evict beyond that.
     fn capacity(&self) -> Option<u64> {
         None
     }
 
-    /// For a tier that can make all its processes share one fetch of a missing key: a claim for each item.
+    /// For a store that can make all its processes take turns at a key: a claim for each item.
     async fn claim(self: Arc<Self>, _batch: &Batch<()>) -> Option<Result<Vec<Claim>>> {
         None
     }
 }
 
 pub enum Claim {
-    /// The caller is to fetch the chunk. Dropping this lets another take over.
+    /// The caller is to do the work. Dropping this lets another take over.
     Mine(Box<dyn Fill>),
-    /// Resolves when the one who is fetching it has finished or gone.
+    /// Resolves when the one who is at it has finished or gone.
     Theirs(BoxFuture<'static, Verdict>),
 }
 
@@ -111,9 +163,8 @@ pub enum Claim {
 pub enum Verdict {
     /// The tier has the chunk now, or it is free to be claimed.
     LookAgain,
-    /// The stores behind the tier do not have it.
-    Missing,
-    /// The fetch failed, or the tier could not take the chunk, so each must fetch for itself.
+    /// The fetch failed or stalled, or the tier could not take the chunk, so each must fetch for itself. That holds for
+    /// a miss too, which may be older than a put that the waiter knows of.
     NotShared,
 }
 
@@ -123,10 +174,11 @@ pub trait Fill: Send + Sync {
     /// Called once. Its writers wait for no device or network, except in `finish`.
     async fn sink(&self, size: u64) -> Result<Arc<dyn Sink>>;
 
-    /// After all has been written. `Conflict` if it has been overtaken.
-    async fn commit(&self, crc: u32, layers: Option<&LayerSums>) -> Result<()>;
+    /// After all has been written, with a record that has a checksum. `Conflict` if it has been overtaken.
+    async fn commit(&self, record: &Record) -> Result<()>;
 
-    fn give_up(&self, verdict: Verdict);
+    /// Tells those who wait for it to fetch for themselves.
+    fn stop_sharing(&self);
 }
 
 /// What every store does about the checksums of the chunks that it reads.
@@ -165,33 +217,39 @@ pub trait Destination: Send + Sync {
     /// The most bytes that it takes.
     fn room(&self) -> u64;
 
-    /// If it would rather have layer 0 of every chunk first, then layer 1, and so on.
+    /// What to plan for.
+    fn likely_size(&self) -> u64 {
+        self.room()
+    }
+
+    /// If it would rather have layer 0 of every chunk first, then layer 1, and so on. It has no `before_read` then.
     fn layering(&self) -> Option<Layering> {
         None
     }
 
-    /// Just before `accept`, if the chunk has checksums for its layers.
-    fn expect_layers(&self, _stored: StoredLayers) {}
+    /// A store awaits this when the item has stopped queueing, before it is read. An error ends the item.
+    fn before_read(&self) -> Option<BoxFuture<'_, Result<()>>> {
+        None
+    }
 
-    /// Sees the chunk's size before any byte is written, and gives the sink or refuses it.
-    fn accept(&self, size: u64) -> Result<Arc<dyn Sink>>;
+    /// Sees the chunk's record before any byte is written, and gives the sink or refuses it.
+    fn accept(&self, record: &Record, is_intact: Option<IsIntact>) -> Result<Arc<dyn Sink>>;
 
     /// Waits until an attempt that failed can write no more, so that another may begin.
     async fn settled(&self) {}
 }
 
-pub struct StoredLayers {
-    pub sums: LayerSums,
-    /// For a store whose bytes can change between their summing and their copying: true if they have not so far.
-    pub is_intact: Option<Box<dyn Fn() -> bool + Send + Sync>>,
-}
+/// From a store whose bytes can change between their summing and their copying: true if they have not so far.
+pub type IsIntact = Box<dyn Fn() -> bool + Send + Sync>;
 
 #[derive(Clone, Copy, Default)]
 pub struct PutMode {
-    /// Also store a checksum for each layer.
+    /// Also store this, and a checksum for each layer.
     pub layering: Option<Layering>,
     /// `Conflict` if the key exists.
     pub create_only: bool,
     /// Never use a multipart upload.
     pub single: bool,
+    /// With `create_only`, for a fill: `Conflict` too if the store knows that the key was deleted after this.
+    pub read_at: Option<Instant>,
 }

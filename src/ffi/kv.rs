@@ -70,7 +70,7 @@ pub unsafe extern "C" fn ferry_kv_open(
 
 /// Reads each item's object into its spans. A missing one gives NOT_FOUND, one of another size SIZE_MISMATCH, one that
 /// fails its checksum CORRUPT, and one that is replaced in mid-read CONFLICT.
-/// Flags: FERRY_FLAG_PREFIX, FERRY_FLAG_ALLOW_SHORT, FERRY_FLAG_CUDA_STREAM.
+/// Flags: FERRY_FLAG_PREFIX, FERRY_FLAG_LOCAL, FERRY_FLAG_ALLOW_SHORT, FERRY_FLAG_CUDA_STREAM.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ferry_kv_get(
     kv: *mut ferry_kv,
@@ -81,6 +81,21 @@ pub unsafe extern "C" fn ferry_kv_get(
 ) -> ferry_status {
     // SAFETY: the header's rules.
     unsafe { submit::submit(submit, out, batch(kv, items, count, Uses::KeysAndSpans, Kv::get)) }
+}
+
+/// A get that needs no sizes. Spans are ignored, and entry `i` of the request has key `i` as its name and the bytes as
+/// its data, which is empty if the item failed. One of more than the option `max_fetch_bytes` gives SIZE_MISMATCH.
+/// Flags: FERRY_FLAG_PREFIX, FERRY_FLAG_LOCAL.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ferry_kv_fetch(
+    kv: *mut ferry_kv,
+    items: *const ferry_item,
+    count: usize,
+    submit: *const ferry_submit,
+    out: *mut *mut ferry_request,
+) -> ferry_status {
+    // SAFETY: the header's rules.
+    unsafe { submit::submit(submit, out, batch(kv, items, count, Uses::Keys, Kv::fetch)) }
 }
 
 /// Stores each item's spans as one object, with a checksum. The spans must not change until completion.
@@ -98,7 +113,8 @@ pub unsafe extern "C" fn ferry_kv_put(
 }
 
 /// Gives OK and the size for each key that exists, and NOT_FOUND for the others. Spans are ignored. An answer can be
-/// as old as the options `hit_ttl` and `miss_ttl` allow. Flags: FERRY_FLAG_PREFIX, FERRY_FLAG_PREFETCH.
+/// as old as the options `hit_ttl` and `miss_ttl` allow. Flags: FERRY_FLAG_PREFIX, FERRY_FLAG_LOCAL,
+/// FERRY_FLAG_PREFETCH.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ferry_kv_exists(
     kv: *mut ferry_kv,

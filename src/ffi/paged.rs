@@ -1,4 +1,4 @@
-use std::ffi::c_void;
+use std::ffi::{c_char, c_void};
 
 use super::host::{self, UserData};
 use super::kv::{ferry_kv, key_of};
@@ -6,13 +6,14 @@ use super::sized::{self, growable};
 use super::types::{ferry_destroy_fn, ferry_item, ferry_request, ferry_status, ferry_submit};
 use super::{convert, handle, submit};
 use crate::kv::paged::{Layout, OnLayer, Prompt, check_layering};
+use crate::memory::Dtype;
 use crate::runtime::{Error, Result};
 
 /// An engine's paged KV cache. Zero it, set `struct_size`, fill it in once, and pass it to each restore and offload.
 /// A plane is a layer's K, its V or its latent. In each, a block's bytes must be contiguous: tokens outside heads, or
 /// heads outside tokens. A chunk is stored as every layer's K and then every layer's V, with each block's bytes as they
-/// are. That is LMCache's order only with tokens outside heads. With heads outside, the stored bytes depend on the block
-/// size, so put the layout and the block size in the keys' model name.
+/// are. That is LMCache's order only with tokens outside heads. A chunk records its layout, and is a miss for a cache in
+/// which its bytes would mean other values.
 #[repr(C)]
 pub struct ferry_paged_cache {
     pub struct_size: u32,
@@ -37,6 +38,10 @@ pub struct ferry_paged_cache {
     pub block_stride: u64,
     pub token_stride: u64,
     pub head_stride: u64,
+    /// The type of the values, such as "bfloat16", or NULL. A chunk that was stored with another name is a miss.
+    pub dtype: *const c_char,
+    /// The keys' `chunk_size`, as ferry_keys_tokens(keys, 1) gives it, or 0. INVALID unless it is `chunk_tokens`.
+    pub key_tokens: u64,
 }
 growable!(ferry_paged_cache, 72);
 
@@ -55,11 +60,18 @@ unsafe fn prompt(
     unsafe {
         let cache = convert::required(sized::read(cache)?, "cache")?;
         convert::zero(cache.reserved)?;
+        if ![0, cache.chunk_tokens.into()].contains(&cache.key_tokens) {
+            return Err(Error::invalid(format!(
+                "chunk_tokens is {}, but the keys were made with chunk_size={}",
+                cache.chunk_tokens, cache.key_tokens
+            )));
+        }
         let layering = check_layering(cache.planes, cache.layers)?;
         let bases = convert::array(cache.bases, layering.planes * layering.layers, "bases")?;
         let layout = Layout {
             memory: cache.memory,
             layering,
+            dtype: convert::optional_text(cache.dtype, "dtype")?.map(Dtype::parse).transpose()?,
             bases: bases.iter().map(|base| *base as u64).collect(),
             block_count: cache.block_count.into(),
             block_tokens: cache.block_tokens.into(),
@@ -80,13 +92,13 @@ unsafe fn prompt(
 
 /// Reads a prompt's chunks into its blocks, as ferry_kv_get does with FERRY_FLAG_PREFIX. The spans of `keys` are
 /// ignored. `blocks` is the prompt's block table, of `table_len` entries from the first token of the first key, with no
-/// block twice.
+/// block twice. A chunk that was stored in another layout gives NOT_FOUND, with a text that names both.
 ///
 /// Every layer is announced before the request completes, whatever its outcome: to `on_layer`, which may be NULL, and
 /// to ferry_kv_await_layer. From then on, Ferry writes neither to that layer nor to any layer of the chunks that are
 /// not good. `good_chunks` never rises, and for the last layer it is the request's ferry_request_ok_prefix. If it
 /// falls, a later layer of a chunk was damaged or late: discard what was computed from that chunk's tokens on, in all
-/// layers, and prefill them from layer 0. Flags: FERRY_FLAG_CUDA_STREAM.
+/// layers, and prefill them from layer 0. Flags: FERRY_FLAG_CUDA_STREAM, FERRY_FLAG_LOCAL.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ferry_kv_restore(
     kv: *mut ferry_kv,
@@ -132,9 +144,10 @@ pub unsafe extern "C" fn ferry_kv_await_layer(
     }
 }
 
-/// Stores a prompt's chunks from its blocks, with a checksum for each layer. A chunk that is there already is skipped,
-/// and gives OK with 0 bytes, unless it has another size or a restore on this handle has found it damaged. The blocks
-/// must not change until completion. Flags: FERRY_FLAG_CUDA_STREAM.
+/// Stores a prompt's chunks from its blocks, with their layout and a checksum for each layer. The arguments are as for
+/// ferry_kv_restore. A chunk that some store has already goes only to the tiers that lack it, and gives OK with 0 bytes,
+/// unless it has another size or layout, or a restore on this handle has found it damaged. The blocks must not change
+/// until completion. Flags: FERRY_FLAG_CUDA_STREAM.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ferry_kv_offload(
     kv: *mut ferry_kv,

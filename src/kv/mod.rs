@@ -1,39 +1,54 @@
 //! The KV-cache connector: batches of chunks to and from a store.
 
+mod backlog;
+mod claim;
+mod destinations;
+mod fill;
+mod meter;
 pub mod paged;
-mod prefix;
-mod tiers;
+mod read;
+mod recency;
+mod stack;
+mod stale;
+mod tier;
 pub mod tokens;
+mod write;
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use async_trait::async_trait;
+use futures_util::FutureExt;
 use parking_lot::Mutex;
 
-use self::tiers::{Backlog, Stack};
-use crate::chunks::{self, Address, Batch, ChunkStore, Destination, PutMode};
-use crate::memory::{Buffer, PendingBuffers, ReadyBuffers, Sink, Source, Spans};
+use self::backlog::Backlog;
+use self::destinations::{Allocated, CallerSpans};
+use self::paged::ToRewrite;
+use self::read::{Read, Wanted};
+use self::stack::Stack;
+use self::write::{Change, Write};
+use crate::chunks::{Address, Destination, PutMode};
+use crate::memory::{PendingBuffers, Source, Spans};
 use crate::runtime::codes::*;
+use crate::runtime::units::{GIB, TIB};
 use crate::runtime::{
-    Entry, Error, Launch, Operation, Options, Output, Result, Runtime, Scope, Status, Submit, TtlCache,
+    Entry, Error, Job, Launch, Operation, Options, Output, Result, Runtime, Scope, Status, Submit, TtlCache,
 };
 use crate::store::List;
 
+const READ_FLAGS: u32 = FERRY_FLAG_PREFIX | FERRY_FLAG_LOCAL;
 const GET: Operation = Operation {
     name: "get",
-    flags: FERRY_FLAG_CUDA_STREAM | FERRY_FLAG_ALLOW_SHORT | FERRY_FLAG_PREFIX,
+    flags: FERRY_FLAG_CUDA_STREAM | FERRY_FLAG_ALLOW_SHORT | READ_FLAGS,
     priority: FERRY_PRIORITY_GET,
 };
+const FETCH: Operation = Operation { name: "fetch", flags: READ_FLAGS, ..GET };
 const PUT: Operation = Operation {
     name: "put",
     flags: FERRY_FLAG_CUDA_STREAM | FERRY_FLAG_SINGLE_PUT | FERRY_FLAG_CREATE_ONLY,
     priority: FERRY_PRIORITY_PUT,
 };
 const EXISTS: Operation =
-    Operation { name: "exists", flags: FERRY_FLAG_PREFIX | FERRY_FLAG_PREFETCH, priority: FERRY_PRIORITY_LOOKUP };
+    Operation { name: "exists", flags: READ_FLAGS | FERRY_FLAG_PREFETCH, priority: FERRY_PRIORITY_LOOKUP };
 const DELETE: Operation = Operation { name: "delete", flags: 0, priority: FERRY_PRIORITY_PUT };
 const LIST: Operation = Operation { name: "list", flags: 0, ..EXISTS };
 const PING: Operation = Operation { name: "ping", ..LIST };
@@ -48,11 +63,9 @@ pub struct Item {
 
 pub struct Kv {
     scope: Arc<Scope>,
-    store: Arc<dyn ChunkStore>,
-    backlog: Option<Arc<Backlog>>,
-    requests: AtomicU64,
-    /// Keys that an offload must not skip: a restore has found them damaged, or their last offload has failed.
-    to_rewrite: Arc<Mutex<TtlCache<()>>>,
+    stack: Arc<Stack>,
+    max_fetch_bytes: u64,
+    to_rewrite: Arc<ToRewrite>,
 }
 
 impl Kv {
@@ -60,15 +73,10 @@ impl Kv {
         let address = Address::parse(url)?;
         let timeout = options.limit("timeout", Some(Duration::from_secs(60)))?;
         let scope = runtime.scope().labelled(&mut options)?.child("kv", address.to_string(), timeout)?;
+        let max_fetch_bytes = options.size("max_fetch_bytes", GIB, 0..=TIB)?;
         // A store that opened before the failure may have started work.
-        let Stack { store, backlog } = Stack::open(&scope, &address, options).inspect_err(|_| scope.begin_close())?;
-        Ok(Self {
-            scope,
-            store,
-            backlog,
-            requests: AtomicU64::new(0),
-            to_rewrite: Mutex::new(TtlCache::new(MAX_KEYS_TO_REWRITE, 0)).into(),
-        })
+        let stack = Stack::open(&scope, &address, options).inspect_err(|_| scope.begin_close())?;
+        Ok(Self { scope, stack, max_fetch_bytes, to_rewrite: Mutex::new(TtlCache::new(MAX_KEYS_TO_REWRITE, 0)).into() })
     }
 
     pub fn close(&self) -> Status {
@@ -76,32 +84,72 @@ impl Kv {
     }
 
     pub fn get(&self, items: Vec<Item>, submit: Submit) -> Result<Launch> {
-        let allow_short = submit.flags & FERRY_FLAG_ALLOW_SHORT != 0;
-        let destination = move |buffers: &ReadyBuffers, spans| {
-            Arc::new(CallerSpans { buffer: buffers.buffer(spans), allow_short }) as Arc<dyn Destination>
-        };
-        self.batch(GET, items, submit, destination, ChunkStore::get)
+        let (pending, stack) = (self.lease(&items, &submit)?, self.stack.clone());
+        self.scope.submit(GET, submit, items.len(), move |job| async move {
+            let (buffers, allow_short) = (pending.ready(&job).await?, job.has_flag(FERRY_FLAG_ALLOW_SHORT));
+            let wanted = |Item { key, spans }| {
+                Wanted::new(key, Some(Arc::new(CallerSpans { buffer: buffers.buffer(spans), allow_short })))
+            };
+            let read = Read::new(stack, job.clone(), items.into_iter().map(wanted).collect());
+            read.run(|index, result| _ = job.finish(index, result)).await;
+            Ok(())
+        })
+    }
+
+    /// A get into memory of our own, which the request hands out as an entry for each item.
+    pub fn fetch(&self, items: Vec<Item>, submit: Submit) -> Result<Launch> {
+        /// A request that runs out of time has its entries too.
+        struct Entries(Job, Vec<Entry>);
+        impl Drop for Entries {
+            fn drop(&mut self) {
+                self.0.set_output(Output::default().with_entries(std::mem::take(&mut self.1)));
+            }
+        }
+        let (stack, limit) = (self.stack.clone(), self.max_fetch_bytes);
+        self.scope.submit(FETCH, submit, items.len(), move |job| {
+            let entry = |item: &Item| Entry { name: item.key.clone().into(), ..Entry::default() };
+            let mut entries = Entries(job.clone(), items.iter().map(entry).collect());
+            let memory: Vec<_> = items.iter().map(|_| Allocated::new(limit)).collect();
+            let wanted = items.into_iter().zip(&memory);
+            let wanted =
+                wanted.map(|(item, memory)| Wanted::new(item.key, Some(memory.clone() as Arc<dyn Destination>)));
+            let read = Read::new(stack, job, wanted.collect()).run(move |index, result| {
+                let Entries(job, entries) = &mut entries;
+                if let Ok(size) = result {
+                    (entries[index].size, entries[index].data) = (size, memory[index].take());
+                }
+                let named = |error: Error| match error.status {
+                    Status::SizeMismatch => error.context("option max_fetch_bytes"),
+                    _ => error,
+                };
+                job.finish(index, result.map_err(named));
+            });
+            read.map(Ok)
+        })
+    }
+
+    pub fn exists(&self, items: Vec<Item>, submit: Submit) -> Result<Launch> {
+        let stack = self.stack.clone();
+        self.scope.submit(EXISTS, submit, items.len(), move |job| async move {
+            let read =
+                Read::new(stack, job.clone(), items.into_iter().map(|item| Wanted::new(item.key, None)).collect());
+            read.run(|index, result| _ = job.finish(index, result)).await;
+            Ok(())
+        })
     }
 
     pub fn put(&self, items: Vec<Item>, submit: Submit) -> Result<Launch> {
         let [create_only, single] =
             [FERRY_FLAG_CREATE_ONLY, FERRY_FLAG_SINGLE_PUT].map(|flag| submit.flags & flag != 0);
-        let source = |buffers: &ReadyBuffers, spans| Arc::new(buffers.buffer(spans)) as Arc<dyn Source>;
-        self.batch(PUT, items, submit, source, move |store, batch| {
-            store.put(batch, PutMode { create_only, single, layering: None })
-        })
-    }
-
-    pub fn exists(&self, items: Vec<Item>, submit: Submit) -> Result<Launch> {
-        self.batch(EXISTS, items, submit, |_, _| (), ChunkStore::exists)
+        self.write(PUT, items, submit, Some(PutMode { create_only, single, ..PutMode::default() }))
     }
 
     pub fn delete(&self, items: Vec<Item>, submit: Submit) -> Result<Launch> {
-        self.batch(DELETE, items, submit, |_, _| (), ChunkStore::delete)
+        self.write(DELETE, items, submit, None)
     }
 
     pub fn flush(&self, submit: Submit) -> Result<Launch> {
-        let flush = self.backlog.as_ref().map(Backlog::flush);
+        let flush = self.stack.backlog.as_ref().map(Backlog::flush);
         self.scope.submit_one(FLUSH, submit, |job| async move {
             let Some(flush) = flush else { return Ok(0) };
             flush.wait(&job).await.map(|()| 0)
@@ -109,7 +157,7 @@ impl Kv {
     }
 
     pub fn list(&self, prefix: &str, token: Option<&str>, submit: Submit) -> Result<Launch> {
-        let (store, list) = (self.store.clone(), List::new(prefix.to_owned(), true, token));
+        let (store, list) = (self.stack.last_store(), List::new(prefix.to_owned(), true, token));
         self.scope.submit_one(LIST, submit, |job| async move {
             job.set_output(store.list(&list, &job).await?.into_output());
             Ok(0)
@@ -117,7 +165,7 @@ impl Kv {
     }
 
     pub fn ping(&self, submit: Submit) -> Result<Launch> {
-        let store = self.store.clone();
+        let store = self.stack.last_store();
         self.scope.submit_one(PING, submit, |job| async move {
             let result = store.ping().await;
             let entry =
@@ -127,55 +175,23 @@ impl Kv {
         })
     }
 
-    fn next_request(&self) -> u64 {
-        self.requests.fetch_add(1, Relaxed)
+    fn lease(&self, items: &[Item], submit: &Submit) -> Result<PendingBuffers> {
+        PendingBuffers::new(&self.scope, submit, items.iter().map(|item| &item.spans))
     }
 
-    /// `data` makes what the store needs of an item's spans.
-    fn batch<T: Send, F: Future<Output = Result<()>> + Send>(
-        &self,
-        operation: Operation,
-        items: Vec<Item>,
-        submit: Submit,
-        data: impl Fn(&ReadyBuffers, Spans) -> T + Send + 'static,
-        call: impl FnOnce(Arc<dyn ChunkStore>, Batch<T>) -> F + Send + 'static,
-    ) -> Result<Launch> {
-        let (pending, store) =
-            (PendingBuffers::new(&self.scope, &submit, items.iter().map(|item| &item.spans))?, self.store.clone());
-        let request = self.next_request();
+    fn write(&self, operation: Operation, items: Vec<Item>, submit: Submit, put: Option<PutMode>) -> Result<Launch> {
+        let (pending, stack) = (self.lease(&items, &submit)?, self.stack.clone());
         self.scope.submit(operation, submit, items.len(), move |job| async move {
             let buffers = pending.ready(&job).await?;
-            let numbered = |(index, Item { key, spans })| chunks::Item { index, key, data: data(&buffers, spans) };
-            let (items, caller) = (items.into_iter().enumerate().map(numbered).collect(), job.clone());
-            let batch =
-                Batch::new(items, request, job, Arc::new(move |index, result| _ = caller.finish(index, result)));
-            if batch.job.has_flag(FERRY_FLAG_PREFIX) {
-                return Box::pin(prefix::until_first_failure(batch, |batch| call(store, batch))).await;
-            }
-            call(store, batch).await
+            let write = |(index, Item { key, spans })| {
+                Write::new(index, key, put.map(|_| Arc::new(buffers.buffer(spans)) as Arc<dyn Source>))
+            };
+            let (writes, change) = (
+                items.into_iter().enumerate().map(write).collect(),
+                Change { request: stack.next_request(), job, put },
+            );
+            stack.write(&change, writes, &|write| _ = change.job.finish(write.index, write.result)).await;
+            Ok(())
         })
-    }
-}
-
-struct CallerSpans {
-    buffer: Buffer,
-    allow_short: bool,
-}
-
-#[async_trait]
-impl Destination for CallerSpans {
-    fn room(&self) -> u64 {
-        self.buffer.size()
-    }
-
-    fn accept(&self, size: u64) -> Result<Arc<dyn Sink>> {
-        match self.room() {
-            room if size == room || (size < room && self.allow_short) => Ok(Arc::new(self.buffer.clone())),
-            room => Err(Error::size_mismatch(size, room)),
-        }
-    }
-
-    async fn settled(&self) {
-        self.buffer.unshared().await;
     }
 }

@@ -18,7 +18,7 @@ pub use self::cuda::{Arena, HostCopy};
 pub use self::data_path::DataPath;
 pub use self::io::{ByteStream, FRAME, Sink, Source, Writer, YieldBudget, guarded_bytes, pieces, pipe};
 pub use self::landing::Landing;
-pub use self::layers::{LayerSums, Layering, SliceSums};
+pub use self::layers::{Dtype, LayerSums, Layering, SliceLayout, SliceSums};
 pub use self::spans::{Memory, Span, Spans};
 pub use self::vec_sink::VecSink;
 use crate::runtime::{Options, Result, Shared};

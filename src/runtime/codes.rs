@@ -78,6 +78,8 @@ pub const FERRY_FLAG_TEXT: u32 = 128;
 pub const FERRY_FLAG_PREFIX: u32 = 256;
 /// ferry_submit.flags: a lookup also copies its hits into the handle's tiers, in the background.
 pub const FERRY_FLAG_PREFETCH: u32 = 512;
+/// ferry_submit.flags: a KV read or lookup asks only this machine's caches, and so never waits for the network.
+pub const FERRY_FLAG_LOCAL: u32 = 1024;
 
 /// ferry_entry.kind: an object, a file, or a key that is set.
 pub const FERRY_ENTRY_PRESENT: u32 = 1;

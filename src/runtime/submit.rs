@@ -17,7 +17,7 @@ use super::metrics::Gauge;
 use super::units::format_duration;
 use super::{Error, Queue, Request, Result, Scope, Status};
 
-const FLAG_NAMES: [(u32, &str); 10] = [
+const FLAG_NAMES: [(u32, &str); 11] = [
     (FERRY_FLAG_CUDA_STREAM, "FERRY_FLAG_CUDA_STREAM"),
     (FERRY_FLAG_ALLOW_SHORT, "FERRY_FLAG_ALLOW_SHORT"),
     (FERRY_FLAG_SINGLE_PUT, "FERRY_FLAG_SINGLE_PUT"),
@@ -28,6 +28,7 @@ const FLAG_NAMES: [(u32, &str); 10] = [
     (FERRY_FLAG_TEXT, "FERRY_FLAG_TEXT"),
     (FERRY_FLAG_PREFIX, "FERRY_FLAG_PREFIX"),
     (FERRY_FLAG_PREFETCH, "FERRY_FLAG_PREFETCH"),
+    (FERRY_FLAG_LOCAL, "FERRY_FLAG_LOCAL"),
 ];
 
 pub type Callback = Box<dyn FnOnce(&Arc<Request>) + Send + Sync>;

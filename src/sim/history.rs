@@ -17,6 +17,8 @@ struct Write {
     began: Tick,
     /// A write that was never acknowledged may take effect at any time, or never.
     acknowledged: Option<Tick>,
+    /// It went only to the tiers that lacked the key, so it replaced nothing.
+    is_fill: bool,
 }
 
 #[derive(Default)]
@@ -33,7 +35,12 @@ impl History {
     /// Returns what `acknowledge` needs.
     pub fn begin_write(&self, name: &str, value: Option<Bytes>) -> Tick {
         let began = self.now();
-        self.writes.borrow_mut().entry(name.to_owned()).or_default().push(Write { value, began, acknowledged: None });
+        self.writes.borrow_mut().entry(name.to_owned()).or_default().push(Write {
+            value,
+            began,
+            acknowledged: None,
+            is_fill: false,
+        });
         began
     }
 
@@ -43,18 +50,31 @@ impl History {
         write.acknowledged = Some(self.now());
     }
 
-    /// For a write that is known not to have been made.
-    pub fn retract(&self, name: &str, began: Tick) {
-        self.writes.borrow_mut().get_mut(name).unwrap().retain(|write| write.began != began);
+    /// For an offload that found the key in some store.
+    pub fn end_fill(&self, name: &str, began: Tick) {
+        self.acknowledge(name, began);
+        self.writes
+            .borrow_mut()
+            .get_mut(name)
+            .unwrap()
+            .iter_mut()
+            .for_each(|write| write.is_fill |= write.began == began);
     }
 
     /// Fails unless a read that has just ended could have seen a value for which `explains` is true. It cannot have
     /// seen one that a later write had replaced, and been acknowledged for, before the read `began`.
     #[track_caller]
     pub fn check_read(&self, name: &str, began: Tick, explains: impl Fn(Option<&[u8]>) -> bool) {
+        self.check_read_beside(name, began, 0, explains);
+    }
+
+    /// Like `check_read`, for the lookup of the write that began at `own`, which cannot explain it.
+    #[track_caller]
+    pub fn check_read_beside(&self, name: &str, began: Tick, own: Tick, explains: impl Fn(Option<&[u8]>) -> bool) {
         let all = self.writes.borrow();
-        let writes = all.get(name).map_or(&[][..], Vec::as_slice);
-        let settled = writes.iter().filter(|write| write.acknowledged.is_some_and(|tick| tick < began));
+        let writes: Vec<_> = all.get(name).into_iter().flatten().filter(|write| write.began != own).collect();
+        let settled =
+            writes.iter().filter(|write| !write.is_fill && write.acknowledged.is_some_and(|tick| tick < began));
         let newest = settled.map(|write| write.began).max();
         let mut possible = writes.iter().filter(|write| write.acknowledged.is_none_or(|tick| Some(tick) > newest));
         if (newest.is_none() && explains(None)) || possible.any(|write| explains(write.value.as_deref())) {

@@ -14,7 +14,7 @@ fn key(index: usize) -> String {
     format!("chunk-{index}")
 }
 
-fn items(keys: &[String], memory: &[Memory]) -> Vec<Item> {
+pub fn items(keys: &[String], memory: &[Memory]) -> Vec<Item> {
     let spans = |index: usize| memory.get(index).map(Memory::spans).unwrap_or_default();
     keys.iter().enumerate().map(|(index, key)| Item { key: key.clone(), spans: spans(index) }).collect()
 }

@@ -12,6 +12,7 @@ mod paged;
 mod races;
 mod store;
 mod tiers;
+mod usefulness;
 mod world;
 
 use std::collections::BTreeMap;
@@ -29,6 +30,7 @@ const DEFAULT_RUN: Duration = Duration::from_secs(30);
 /// In virtual time, far above what all retries and timeouts add up to.
 const HANG: Duration = Duration::from_secs(36_000);
 const STEPS_PER_CLIENT: usize = 60;
+const CALM_SEEDS: u64 = 210;
 
 /// A run in which one of these never happened has not tested what it claims to.
 const MUST_OCCUR: &[&str] = &[
@@ -63,38 +65,45 @@ struct Report {
     counts: BTreeMap<String, u64>,
 }
 
-fn run(seed: u64) -> Report {
+fn simulate(seed: u64, is_calm: bool, clients: impl AsyncFnOnce(&World)) -> Report {
     fastrand::seed(seed);
     let executor = tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
     // After a failure, releasing the runtime would wait for tasks that nothing runs any more.
-    let world = ManuallyDrop::new(executor.block_on(async { World::new() }));
-    let client = async |_| {
-        for _ in 0..STEPS_PER_CLIENT {
-            match fastrand::u8(..100) {
-                0 => world.reopen(),
-                1 => world.tiers.damage(),
-                2..48 => kv::step(&world).await,
-                48..66 => paged::step(&world).await,
-                66..89 => files::step(&world).await,
-                89..93 => _ = races::step(&world).await,
-                _ => checkpoint::step(&world).await,
-            }
-            if fastrand::bool() {
-                sleep(Duration::from_millis(fastrand::u64(..20))).await;
-            }
-        }
-    };
+    let world = ManuallyDrop::new(executor.block_on(async { World::new(is_calm) }));
     let whole_run = async {
-        join_all((0..fastrand::usize(1..=8)).map(client)).await;
-        world.calm_down().await;
-        kv::audit(&world).await;
-        paged::audit(&world).await;
-        files::audit(&world).await;
-        checkpoint::audit(&world).await;
+        clients(&world).await;
         world.close().await
     };
     let report = threads::non_blocking(|| executor.block_on(async { timeout(HANG, whole_run).await }));
     report.inspect(|_| drop(ManuallyDrop::into_inner(world))).expect("a request never completed")
+}
+
+async fn client(world: &World) {
+    for _ in 0..STEPS_PER_CLIENT {
+        match fastrand::u8(..100) {
+            0 => world.reopen(),
+            1 => world.tiers.damage(),
+            2..48 => kv::step(world).await,
+            48..66 => paged::step(world).await,
+            66..89 => files::step(world).await,
+            89..93 => _ = races::step(world).await,
+            _ => checkpoint::step(world).await,
+        }
+        if fastrand::bool() {
+            sleep(Duration::from_millis(fastrand::u64(..20))).await;
+        }
+    }
+}
+
+fn run(seed: u64) -> Report {
+    simulate(seed, false, async |world| {
+        join_all((0..fastrand::usize(1..=8)).map(|_| client(world))).await;
+        world.calm_down().await;
+        kv::audit(world).await;
+        paged::audit(world).await;
+        files::audit(world).await;
+        checkpoint::audit(world).await;
+    })
 }
 
 fn variable(name: &str) -> Option<u64> {
@@ -120,6 +129,19 @@ fn the_services_keep_their_promises_under_faults() {
             let rate = requests as f64 / took.as_secs_f64();
             return println!("{counts:#?}\n{requests} requests from {} seeds, {rate:.0} a second", seed + 1);
         }
+    }
+}
+
+#[test]
+fn healthy_tiers_serve_what_they_hold() {
+    let scenarios = usefulness::SCENARIOS;
+    let seeds = variable("FERRY_SIM_SEED").map_or(0..CALM_SEEDS, |seed| seed..seed + 1);
+    for seed in seeds {
+        let scenario = scenarios[seed as usize % scenarios.len()];
+        catch_unwind(|| simulate(seed, true, async |world| scenario(world).await)).unwrap_or_else(|panic| {
+            eprintln!("replay this failure with `FERRY_SIM_SEED={seed} cargo test --lib healthy_tiers`");
+            resume_unwind(panic)
+        });
     }
 }
 

@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 use super::history::{explains, says};
 use super::kv;
 use super::world::{Memory, TIERS_DIFFER, World, random_bytes};
+use crate::kv::Kv;
 use crate::kv::paged::{Layout, Prompt};
 use crate::memory::Layering;
 use crate::runtime::Status;
@@ -61,7 +62,8 @@ impl Cache {
         let (start, count) = (self.memory.with(|bytes| bytes.as_mut_ptr() as u64), self.table.len());
         let layout = Layout {
             memory: FERRY_MEMORY_HOST,
-            layering: Layering { planes: 2, layers: LAYERS },
+            layering: Layering { planes: 2, layers: LAYERS, slices: None },
+            dtype: None,
             bases: (0..2 * LAYERS).map(|slice| start + (slice * count * BLOCK) as u64).collect(),
             block_count: count as u64,
             block_tokens: 1,
@@ -141,6 +143,14 @@ async fn restore(world: &World, keys: Vec<String>) {
     }
 }
 
+/// For a calm world. Gives the number of chunks that it stored.
+pub async fn offloaded(world: &World, kv: &Kv, keys: &[String]) -> usize {
+    let cache = Cache::new(&random_bytes(keys.len() * CHUNK));
+    let submit = |submit| kv.offload(keys.to_vec(), cache.prompt(), submit);
+    let done = world.request(std::slice::from_ref(&cache.memory), 0, submit).await.unwrap();
+    (0..keys.len()).filter(|chunk| done.item(*chunk).bytes > 0).count()
+}
+
 async fn offload(world: &World, keys: Vec<String>) {
     let (asked, cache) = (world.history.now(), Cache::new(&random_bytes(keys.len() * CHUNK)));
     let value = |chunk| {
@@ -159,8 +169,8 @@ async fn offload(world: &World, keys: Vec<String>) {
     let (skipped, stored): (Vec<_>, Vec<_>) = succeeded.partition(|chunk| done.item(*chunk).bytes == 0);
     for chunk in skipped {
         world.count("offload skipped");
-        world.history.retract(&keys[chunk], began[chunk]);
-        world.history.check_read(&keys[chunk], asked, |value| value.is_some());
+        world.history.check_read_beside(&keys[chunk], asked, began[chunk], |value| value.is_some());
+        world.history.end_fill(&keys[chunk], began[chunk]);
     }
     if kv::is_flushed(world, &handle, failed_flushes).await {
         stored.into_iter().for_each(|chunk| world.history.acknowledge(&keys[chunk], began[chunk]));

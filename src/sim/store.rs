@@ -45,6 +45,8 @@ pub struct Network {
     pub faults: Arc<Mutex<Faults>>,
     /// A change that has been sent may still arrive after its sender has gone.
     pub delivers_late: bool,
+    /// Added to each reply, on one handle's slow link.
+    pub latency: Option<Duration>,
 }
 
 impl Network {
@@ -78,6 +80,9 @@ impl Network {
     async fn call<T>(&self, call: impl Future<Output = Result<T>>) -> Result<T> {
         self.reach_server().await?;
         let result = call.await;
+        if let Some(latency) = self.latency {
+            sleep(latency).await;
+        }
         self.delay().await;
         if self.strikes(|faults| faults.lose_reply) { Err(Error::transient("the reply was lost")) } else { result }
     }

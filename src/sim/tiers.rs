@@ -1,8 +1,9 @@
-//! The tiers in front of a run's KV store. The cache is the real one, in a folder of its own.
+//! The tiers in front of a run's KV store. The caches are real ones, in folders of their own.
 
+use std::cell::Cell;
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use super::store::PART_SIZE;
 
@@ -10,37 +11,84 @@ use super::store::PART_SIZE;
 pub const TIER_BUCKET: &str = "tier";
 
 pub struct Tiers {
-    cache: Option<PathBuf>,
-    pages: usize,
-    has_remote: bool,
+    /// Each with its name, the faster first.
+    caches: Vec<(&'static str, PathBuf)>,
+    /// Of each cache.
+    pub pages: usize,
+    /// The place of the remote tier.
+    remote: Cell<Option<u64>>,
     pub is_behind: bool,
-    /// Two handles share the cache, as two processes would.
+    /// Two handles share the caches, as two processes would.
     pub is_shared: bool,
 }
 
+fn caches(unique: &str, [has_ram, has_disk]: [bool; 2]) -> Vec<(&'static str, PathBuf)> {
+    let name = format!("ferry-sim-{}-{unique}", std::process::id());
+    // The temporary folder may be in RAM too.
+    let disk = std::env::current_exe().unwrap().with_file_name(&name);
+    [has_ram.then(|| ("ram", Path::new("/dev/shm").join(&name))), has_disk.then_some(("disk", disk))]
+        .into_iter()
+        .flatten()
+        .collect()
+}
+
 impl Tiers {
+    /// So small that they evict all the time.
     pub fn random(unique: &str) -> Self {
-        let (has_cache, has_remote) = (fastrand::u8(..3) > 0, fastrand::u8(..3) == 0);
-        let is_behind = (has_cache || has_remote) && fastrand::u8(..3) == 0;
+        let (caches, has_remote) =
+            (caches(unique, [fastrand::u8(..3) > 0, fastrand::u8(..4) == 0]), fastrand::u8(..3) == 0);
+        let is_behind = (!caches.is_empty() || has_remote) && fastrand::u8(..3) == 0;
         Self {
-            cache: has_cache.then(|| format!("/dev/shm/ferry-sim-{}-{unique}", std::process::id()).into()),
             pages: fastrand::usize(1..16),
-            has_remote,
+            remote: has_remote.then_some(0).into(),
             is_behind,
-            // Only a cache orders one process's fills against another's changes.
-            is_shared: has_cache && !has_remote && !is_behind && fastrand::bool(),
+            // Only the handle knows what it has yet to upload, and which keys it could not replace in a remote tier.
+            is_shared: !caches.is_empty() && !has_remote && !is_behind && fastrand::bool(),
+            caches,
         }
     }
 
+    /// At least one cache, with room for a prompt.
+    pub fn roomy(unique: &str) -> Self {
+        let caches =
+            caches(unique, fastrand::choice([[true, false], [false, true], [true, true], [true, true]]).unwrap());
+        let (remote, is_behind) = (fastrand::bool().then_some(0).into(), fastrand::u8(..4) == 0);
+        Self { caches, pages: 32, remote, is_behind, is_shared: true }
+    }
+
+    pub fn nearest(&self) -> &str {
+        self.caches[0].0
+    }
+
+    /// For a new handle, which does not know which keys the last one could not replace there.
+    pub fn move_remote(&self) {
+        self.remote.set(self.remote.get().map(|_| fastrand::u64(..)));
+    }
+
+    /// Each tier's name, URL and options.
+    fn all(&self) -> Vec<(&str, String, String)> {
+        let cache = |(name, folder): &(_, PathBuf)| {
+            (*name, format!("cache://{}", folder.display()), format!("max_bytes={}KiB", 16 * self.pages))
+        };
+        let remote = |place| {
+            let options = format!("part_size={PART_SIZE} max_attempts=2 retry_delay=1ms timeout=300ms");
+            ("far", format!("mem://{TIER_BUCKET}/{place}"), options)
+        };
+        self.caches.iter().map(cache).chain(self.remote.get().map(remote)).collect()
+    }
+
+    /// Each tier's URL and options, to open it alone.
+    pub fn places(&self) -> Vec<(String, String)> {
+        self.all().into_iter().map(|(_, url, options)| (url, options)).collect()
+    }
+
+    /// With the tiers in any order, as a file of options may have them.
     pub fn options(&self) -> String {
-        let mut options = String::new();
-        if let Some(folder) = &self.cache {
-            options += &format!(" tier.ram=cache://{} tier.ram.max_bytes={}KiB", folder.display(), 16 * self.pages);
-        }
-        if self.has_remote {
-            // A new place for each handle, since only the handle knows which keys it could not replace there.
-            options += &format!(" tier.far=mem://{TIER_BUCKET}/{} tier.far.part_size={PART_SIZE}", fastrand::u64(..));
-            options += " tier.far.max_attempts=2 tier.far.retry_delay=1ms tier.far.timeout=300ms";
+        let (mut options, mut tiers) = (String::new(), self.all());
+        fastrand::shuffle(&mut tiers);
+        for (name, url, own) in tiers {
+            options += &format!(" tier.{name}={url}");
+            options.extend(own.split(' ').map(|option| format!(" tier.{name}.{option}")));
         }
         if self.is_behind {
             options += &format!(" write=behind max_backlog={}KiB", 16 * fastrand::usize(..12));
@@ -51,9 +99,9 @@ impl Tiers {
         options
     }
 
-    /// Overwrites some words that are in use, in the index or in a chunk, or removes the cache.
+    /// Overwrites some words that are in use, in an index or in a chunk, or removes a cache.
     pub fn damage(&self) {
-        let Some(folder) = &self.cache else { return };
+        let Some((_, folder)) = fastrand::choice(&self.caches) else { return };
         let Ok(file) = File::options().read(true).write(true).open(folder.join("ferry-cache")) else { return };
         if fastrand::u8(..5) == 0 {
             return fs::remove_dir_all(folder).unwrap();
@@ -69,6 +117,6 @@ impl Tiers {
 
 impl Drop for Tiers {
     fn drop(&mut self) {
-        self.cache.as_ref().map(fs::remove_dir_all);
+        self.caches.iter().for_each(|(_, folder)| _ = fs::remove_dir_all(folder));
     }
 }

@@ -139,26 +139,31 @@ pub struct World {
 }
 
 impl World {
-    pub fn new() -> Self {
-        let limits = format!("bulk_rate=1MiB max_requests={}", [4, 1000][fastrand::usize(..2)]);
+    pub const LAST_STORE: &str = "mem://last/kv";
+
+    /// A calm one has no faults from the start, and roomy caches.
+    pub fn new(is_calm: bool) -> Self {
+        let limits = format!("bulk_rate=1MiB max_requests={}", if is_calm || fastrand::bool() { 1000 } else { 4 });
         let layers: [Setup; 1] = [transfer::set_up];
         let runtime = Runtime::on(tokio::runtime::Handle::current(), options(&limits), &layers).unwrap();
         // Nothing can stop a tier's late write from undoing a later one, which is why a key must name its content.
-        let networks =
-            [true, false].map(|delivers_late| Network { faults: Mutex::new(Faults::random()).into(), delivers_late });
+        let faults = || Mutex::new(if is_calm { Faults::default() } else { Faults::random() }).into();
+        let networks = [true, false].map(|delivers_late| Network { faults: faults(), delivers_late, latency: None });
         // Runs on other threads must not share a bucket or a folder.
         let unique = format!("{:?}", std::thread::current().id()).replace(['(', ')'], "");
-        let (tiers, faulty) = (Tiers::random(&unique), networks.clone());
+        let (tiers, faulty) = (if is_calm { Tiers::roomy(&unique) } else { Tiers::random(&unique) }, networks.clone());
         runtime.scope().runtime().attachment(Disks::default);
         runtime.scope().runtime().attachment(|| {
             Opener(Box::new(move |scope, location, options| {
                 let own = Location { bucket: format!("{}-{unique}", location.bucket), ..location.clone() };
                 let ((objects, prefix), is_tier) = (store::open(scope, &own, options)?, location.bucket == TIER_BUCKET);
-                Ok((Arc::new(FaultyStore { objects, network: faulty[usize::from(is_tier)].clone() }), prefix))
+                let network =
+                    Network { latency: options.limit("latency", None)?, ..faulty[usize::from(is_tier)].clone() };
+                Ok((Arc::new(FaultyStore { objects, network }), prefix))
             }))
         });
-        let (handles, history, failed_flushes, is_calm, lent, trace, counts) = Default::default();
-        let began = Instant::now();
+        let (handles, history, failed_flushes, lent, trace, counts) = Default::default();
+        let (began, is_calm) = (Instant::now(), is_calm.into());
         let world =
             Self { runtime, networks, tiers, handles, history, failed_flushes, is_calm, lent, began, trace, counts };
         world.reopen();
@@ -175,12 +180,26 @@ impl World {
         let (connections, attempts) = (fastrand::usize(1..12), fastrand::usize(1..6));
         let store =
             format!("part_size={PART_SIZE} retry_delay=5ms max_connections={connections} max_attempts={attempts}");
-        let kv = format!("{store} size_cache_entries={}{}", [0, 4, 100][fastrand::usize(..3)], self.tiers.options());
+        self.tiers.move_remote();
+        let kv = format!("{store} size_cache_entries={}", [0, 4, 100][fastrand::usize(..3)]);
         let kv = (0..=usize::from(self.tiers.is_shared))
-            .map(|_| Kv::open(&self.runtime, "mem://last/kv", options(&kv)).unwrap().into());
+            .map(|_| self.open_kv(&format!("{kv} {}", self.tiers.options())).into());
         let fs = |settings: &str| Fs::open(&self.runtime, "mem://last/fs", options(settings)).unwrap();
         let (fs, checkpoints) = (fs(&store).into(), fs(&format!("{store} part_size=4KiB")).into());
         self.handles.replace(Some(Handles { kv: kv.collect(), fs, checkpoints }));
+    }
+
+    /// Another handle on the last store.
+    pub fn open_kv(&self, settings: &str) -> Kv {
+        self.open_url(Self::LAST_STORE, settings)
+    }
+
+    pub fn open_url(&self, url: &str, settings: &str) -> Kv {
+        Kv::open(&self.runtime, url, options(settings)).unwrap()
+    }
+
+    pub fn metrics(&self) -> String {
+        self.runtime.scope().runtime().metrics.text().unwrap()
     }
 
     pub fn kv(&self) -> Arc<Kv> {
@@ -292,7 +311,7 @@ impl World {
             "memory was written after completion, or outside its spans"
         );
 
-        let (text, mut counts) = (scope.runtime().metrics.text().unwrap(), self.counts.take());
+        let (text, mut counts) = (self.metrics(), self.counts.take());
         let mut totals = BTreeMap::<_, f64>::new();
         for (series, value) in
             text.lines().filter(|line| !line.starts_with('#')).filter_map(|line| line.rsplit_once(' '))

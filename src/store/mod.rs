@@ -52,7 +52,7 @@ pub struct Meta {
     pub modified_ms: i64,
     /// The text of `CHECKSUM_NAME`. Listings leave it out.
     pub checksum: Option<String>,
-    /// The text of `LAYERS_NAME`. Only a get is sure to give it.
+    /// The text of `LAYERS_NAME`. Listings leave it out.
     pub layers: Option<String>,
     /// A local file's ctime, which alone shows that `cp -p` overwrote it. It is no part of the version, since a new hard
     /// link moves it too, and must not fail a read that is under way.

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use tokio::time::Instant;
 
-use futures_util::future::Either;
+use futures_util::future::{BoxFuture, Either};
 use futures_util::{FutureExt, StreamExt};
 
 use super::Object;
@@ -61,18 +61,29 @@ struct Plan {
 impl Object {
     /// `accept` sees the object before any byte of it is written, and gives the sink or refuses it.
     pub async fn read(&self, read: Read, accept: impl FnOnce(&Meta) -> Result<Arc<dyn Sink>>) -> Result<Fetched> {
-        self.named("get", self.read_parts(read, false, accept).await)
+        self.named("get", self.read_parts(read, false, None, accept).await)
+    }
+
+    /// Like `read` of no pinned version. `before` runs when the first request has its connection, and may stop it.
+    pub async fn read_after(
+        &self,
+        read: Read,
+        before: Option<BoxFuture<'_, Result<()>>>,
+        accept: impl FnOnce(&Meta) -> Result<Arc<dyn Sink>>,
+    ) -> Result<Fetched> {
+        self.named("get", self.read_parts(read, false, before, accept).await)
     }
 
     /// Gives the checksum of what it read, for a caller that reads an object in pieces.
     pub async fn read_summed(&self, read: Read, sink: Arc<dyn Sink>) -> Result<Crc> {
-        self.named("get", self.read_parts(read, true, |_| Ok(sink)).await).map(|fetched| fetched.crc)
+        self.named("get", self.read_parts(read, true, None, |_| Ok(sink)).await).map(|fetched| fetched.crc)
     }
 
     async fn read_parts(
         &self,
         read: Read,
         is_summed: bool,
+        before: Option<BoxFuture<'_, Result<()>>>,
         accept: impl FnOnce(&Meta) -> Result<Arc<dyn Sink>>,
     ) -> Result<Fetched> {
         let Read { range, pinned, verify } = read;
@@ -84,7 +95,7 @@ impl Object {
             pinned => {
                 let start = range.start.min(i64::MAX as u64);
                 let first_part = start..range.end.clamp(start + 1, start + part_size);
-                let opened = self.open(first_part, pinned.as_ref(), &mut self.engine.policy.begin()).await?;
+                let opened = self.open(first_part, pinned.as_ref(), before, &mut self.engine.policy.begin()).await?;
                 (opened.reply.meta.clone(), Some(opened))
             }
         };
@@ -120,9 +131,18 @@ impl Object {
         Ok(Fetched { meta, bytes: range.end.saturating_sub(range.start), verified: expected.is_some(), crc })
     }
 
-    async fn open(&self, range: Range<u64>, pinned: Option<&Meta>, attempts: &mut Attempts<'_>) -> Result<Opened> {
+    async fn open(
+        &self,
+        range: Range<u64>,
+        pinned: Option<&Meta>,
+        mut before: Option<BoxFuture<'_, Result<()>>>,
+        attempts: &mut Attempts<'_>,
+    ) -> Result<Opened> {
         loop {
             let connection = self.engine.connections.acquire(self.priority).await;
+            if let Some(before) = before.take() {
+                before.await?;
+            }
             let (started, first) = (Instant::now(), self.request(range.clone(), pinned, connection));
             match self.engine.hedger.race(first, 1, || self.rival(range.clone(), pinned)).await {
                 Either::Left(Ok(opened)) | Either::Right(opened) => {
@@ -169,7 +189,7 @@ impl Plan {
         while !part.left.is_empty() {
             let opened = match opened.take() {
                 Some(opened) => opened,
-                None => self.object.open(part.left.clone(), Some(&self.pinned), &mut attempts).boxed().await?,
+                None => self.object.open(part.left.clone(), Some(&self.pinned), None, &mut attempts).boxed().await?,
             };
             let before = part.left.start;
             if let Err(error) = self.drain(opened, &mut part).await {

@@ -4,11 +4,14 @@ import ctypes
 import itertools
 import mmap
 import random
+from types import SimpleNamespace
 
 import pytest
 
-from support.abi import Runtime
+from support.abi import Runtime, ffi
 from support.kv import KIB, MIB, Kv, noise
+from support.paged import restore
+from support.processes import eventually
 
 SIZE = 6 * MIB + 13
 
@@ -42,7 +45,28 @@ def kv(open_kv):
     return kv
 
 
-def test_it_is_the_kernel_that_writes(kv, proxy):
+def read_into(room, kv, call):
+    if call == "get":
+        return kv.get({"key": room})
+    bases = ffi.new("void *[]", [ffi.from_buffer(room) + layer * MIB // 2 for layer in range(2)])
+    ones = dict.fromkeys(["planes", "block_count", "block_tokens", "chunk_tokens", "heads"], 1)
+    fields = {"struct_size": ffi.sizeof("ferry_paged_cache"), "bases": bases, "layers": 2, "head_bytes": MIB // 2}
+    return restore(kv, SimpleNamespace(c=ffi.new("ferry_paged_cache *", fields | ones)), ["key"], [0])
+
+
+@pytest.mark.parametrize("call", ["get", "restore"])
+def test_a_tier_is_filled_from_what_the_kernel_wrote(runtime, kv, open_kv, ram_folder, proxy, call):
+    stack = open_kv(**{"tier.ram": f"cache://{ram_folder}", "tier.ram.max_bytes": "2MiB"})
+    for _ in range(2):
+        room = bytearray(MIB)
+        assert read_into(room, stack, call).ok() and room == noise(MIB)
+        eventually(lambda: runtime.metric("ferry_kv_tier_items_total", operation="fill", result="ok"))
+    assert proxy.count("GET") == 1
+
+
+@pytest.mark.parametrize("has_tier", [False, True])
+@pytest.mark.parametrize("call", ["get", "restore"])
+def test_it_is_the_kernel_that_writes(kv, open_kv, ram_folder, proxy, call, has_tier):
     """It stops at a page that cannot be written, where a copy would crash. The retry is refused, as it would copy."""
     ranges = []
 
@@ -54,7 +78,9 @@ def test_it_is_the_kernel_that_writes(kv, proxy):
     room = mmap.mmap(-1, MIB)
     last = ctypes.addressof(ctypes.c_char.from_buffer(room, MIB - 64 * KIB))
     assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(last), 64 * KIB, mmap.PROT_READ) == 0
-    assert "AccessDenied" in kv.get({"key": room}).errors[0]
+    if has_tier:
+        kv = open_kv(**{"tier.ram": f"cache://{ram_folder}", "tier.ram.max_bytes": "2MiB"})
+    assert "AccessDenied" in read_into(room, kv, call).errors[0]
     resumed_at = int(ranges[1].removeprefix("bytes=").partition("-")[0])
     assert MIB // 2 < resumed_at <= MIB - 64 * KIB
     assert room[:resumed_at] == noise(MIB)[:resumed_at]

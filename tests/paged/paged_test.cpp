@@ -66,3 +66,23 @@ TEST(paged_caches_have_one_plane_or_two_alike) {
   CHECK(copy.planes == 1 && copy.layers == 2 && copy.bases[1] == bytes + 1);
   CHECK_STATUS(test::thrown([&] { ferry::PagedCache(FERRY_MEMORY_HOST, {bytes, bytes + 1}, {bytes}); }), FERRY_INVALID);
 }
+
+TEST(paged_keys_must_have_the_caches_chunk_size) {
+  ferry::Kv kv(ferry::Runtime(), "mem://paged");
+  Engine engine(computed);
+  auto items = [](const std::string &size) {
+    return ferry::Keys(std::vector<int>(8), {"model=m", "chunk_size=" + size}).items();
+  };
+  CHECK_STATUS(test::thrown([&] { kv.offload(engine.cache, items("8"), {0, 1, 2, 3}).wait(); }), FERRY_INVALID);
+  CHECK_STATUS(test::thrown([&] { kv.restore(engine.cache, items("8"), {0, 1, 2, 3}).wait(); }), FERRY_INVALID);
+  kv.offload(engine.cache, items("4"), {0, 1, 2, 3}).check();
+}
+
+TEST(paged_chunks_can_be_fetched_with_no_size) {
+  ferry::Kv kv(ferry::Runtime(), "mem://paged");
+  Engine source(computed);
+  kv.offload(source.cache, {{"head"}}, {3, 0}).check();
+  ferry::Request fetch = kv.fetch({{"head"}}, ferry::Submit().flags(FERRY_FLAG_LOCAL));
+  fetch.check();
+  CHECK(fetch.entries().at(0).data == "ghabopijGHABOPIJ");
+}

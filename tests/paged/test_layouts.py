@@ -117,9 +117,10 @@ def test_other_bad_arguments_are_refused(kv, source, call):
         call(kv, source)
 
 
-def test_a_restore_refuses_to_write_the_same_memory_twice(kv, source):
+@pytest.mark.parametrize("call", [offload, restore])
+def test_blocks_that_share_memory_are_refused(kv, source, call):
     with pytest.raises(FerryError, match="INVALID: block 2 is in the block table twice"):
-        restore(kv, source, table=[2, 1, 3, 4, 2, 5])
+        call(kv, source, table=[2, 1, 3, 4, 2, 5])
     source.bases[6] = source.bases[1]
     with pytest.raises(FerryError, match="INVALID: the bases .* overlap"):
-        restore(kv, source)
+        call(kv, source)

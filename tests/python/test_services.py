@@ -19,6 +19,10 @@ def test_kv_on_every_store(runtime, kv_store):
         assert kv.exists(["a", "é b", "c", "d"], prefix=True).ok_prefix == 2
         assert kv.get({"a": (room := bytearray(9))}, allow_short=True).check().sizes == [5]
         assert room[:5] == b"first"
+        assert [entry.data for entry in kv.fetch(["a", "é b"]).check().entries] == [b"first", b"second"]
+        is_local = any(str(url).startswith(("cache:", "mem:")) for url in [kv_store.url, *kv_store.options.values()])
+        hits = {kv.exists(["a"], local=True).ok_prefix, kv.fetch(["a"], local=True).ok_prefix}
+        assert hits == {is_local and kv_store.kind != "valkey_tier"}
         kv.delete(["a"]).check()
         kv.flush().check()
         assert sorted(entry.name for entry in kv.list()) == ["d", "é b"]

@@ -36,6 +36,9 @@ class Kv(Handle):
     def get(self, items, **settings):
         return self._batch(lib.ferry_kv_get, items, settings)
 
+    def fetch(self, *keys, **settings):
+        return self._batch(lib.ferry_kv_fetch, [(key, []) for key in keys], settings)
+
     def put(self, items, **settings):
         return self._batch(lib.ferry_kv_put, items, settings)
 

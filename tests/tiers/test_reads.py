@@ -142,6 +142,8 @@ def test_gets_that_miss_together_make_one_fetch_even_if_the_first_is_cancelled(
 def test_eight_processes_make_one_fetch_whatever_becomes_of_the_first(proxied_store, stack_options, last, proxy, fate):
     last.put({"k": bytes(MIB - 1) + b"!"}).ok()
     hold_gets(proxy)
+    # However long the others take to start, the first one's fetch does not count as stalled.
+    stack_options |= {"tier.front.timeout": "10m"}
     with contextlib.ExitStack() as stack:
         peers = [stack.enter_context(Peer("get", MIB, proxied_store.url, stack_options))]
         proxy.await_held()

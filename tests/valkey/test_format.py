@@ -24,16 +24,30 @@ def test_the_value_is_bare_and_the_record_has_a_version(kv, valkey):
     assert kv.read("k", 9) == b"123456789"
 
 
-def test_either_key_may_be_evicted_alone(runtime, kv, valkey):
+@pytest.mark.parametrize("options", [{}, {"ttl": "1h"}], ids=str)
+def test_a_chunk_that_has_lost_either_key_is_a_miss_and_a_bare_value_is_not(runtime, valkey, options):
+    kv = Kv(runtime, valkey.url, **options)
     kv.put({"a": b"aaa", "b": b"bbb"}).ok()
     valkey.call("DEL", "a", valkey.record_of("b"))
-    assert (
-        kv.exists("a", "b").statuses == kv.get({"a": bytearray(3), "b": bytearray(3)}).statuses == ["NOT_FOUND", "OK"]
-    )
-    assert (kv.keys(), kv.read("b", 3)) == (["b"], b"bbb")
-    assert kv.put({"a": b"new", "b": b"new"}, flags=lib.FERRY_FLAG_CREATE_ONLY).statuses == ["OK", "CONFLICT"]
-    assert kv.read("a", 3) == b"new"
-    assert runtime.metric("ferry_kv_reads_total", checksum="verified") == 1
+    valkey.call("SETRANGE", "b", 0, "x")
+    valkey.call("SET", "theirs", "ccc")
+    rooms = {key: bytearray(3) for key in ("a", "b", "theirs")}
+    assert kv.get(rooms).statuses == kv.exists(*rooms).statuses == ["NOT_FOUND", "NOT_FOUND", "OK"]
+    assert (kv.get(rooms).statuses, rooms["theirs"]) == (["NOT_FOUND", "NOT_FOUND", "OK"], b"ccc")
+    created = kv.put(dict.fromkeys(rooms, b"new"), flags=lib.FERRY_FLAG_CREATE_ONLY)
+    assert created.statuses == ["OK", "OK", "CONFLICT"]
+    assert kv.read("a", 3) == kv.read("b", 3) == b"new"
+    assert runtime.metric("ferry_kv_reads_total", checksum="verified") == 2
+
+
+def test_a_tier_refills_a_chunk_that_has_lost_its_checksum(runtime, mem_store, valkey):
+    kv = Kv(runtime, mem_store.url, **{"tier.pool": valkey.url})
+    kv.put({"k": b"abc"}).ok()
+    [name] = valkey.call("KEYS", "*/k")
+    valkey.call("DEL", valkey.record_of(name.decode()))
+    valkey.call("SETRANGE", name, 0, "x")
+    assert kv.read("k", 3) == b"abc"
+    eventually(lambda: valkey.call("GET", name) == b"abc")
 
 
 @pytest.mark.parametrize("size", [100, MIB])
@@ -82,7 +96,7 @@ def test_a_lookup_makes_both_keys_young_and_a_listing_neither(kv, valkey):
     assert [valkey.call("OBJECT", "IDLETIME", name) < 50_000 for name in names] == [True, True, False, False]
 
 
-def test_an_evicting_server_gives_each_chunk_whole_or_not_at_all(kv, valkey):
+def test_an_evicting_server_gives_each_chunk_verified_or_not_at_all(runtime, kv, valkey):
     valkey.call("CONFIG", "SET", "maxmemory", 8 * MIB, "maxmemory-policy", "allkeys-random")
     chunks = {f"k{i}": noise(100 * KIB, i % 30) for i in range(150)}
     for key, chunk in chunks.items():
@@ -91,6 +105,7 @@ def test_an_evicting_server_gives_each_chunk_whole_or_not_at_all(kv, valkey):
     statuses = dict(zip(chunks, kv.get(buffers).statuses, strict=True))
     assert set(statuses.values()) == {"OK", "NOT_FOUND"}
     assert all(buffers[key] == chunks[key] for key, status in statuses.items() if status == "OK")
+    assert runtime.metric("ferry_kv_reads_total", checksum="unverified") == 0
 
 
 def test_keys_with_braces_keep_their_record_in_their_slot(runtime, shared_valkey_cluster):

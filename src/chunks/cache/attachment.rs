@@ -30,7 +30,7 @@ pub struct Attachment {
     file: Mutex<Option<Arc<CacheFile>>>,
     reopening: SingleFlight<(), Result<Arc<CacheFile>>>,
     disk: Disk,
-    is_tier: bool,
+    pub is_tier: bool,
     /// The last wait ran out of patience, so until one succeeds nobody else waits.
     is_stuck: AtomicBool,
     evictions: Counter,

@@ -5,18 +5,44 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use futures_util::FutureExt;
-use tokio::time::{Instant, sleep};
+use parking_lot::Mutex;
+use tokio::time::{Instant, sleep_until, timeout};
 
 use super::Cache;
 use super::attachment::HEARTBEAT;
-use super::file::CacheFile;
+use super::file::{CacheFile, Word};
+use super::format::{ENDED_CLAIMS, Region};
 use super::index::{Entry, Fault, Holder, IndexWriter, KeyHash, Reservation, Step};
-use crate::chunks::{Batch, Claim, Fill, Verdict};
-use crate::memory::{LayerSums, Sink};
-use crate::runtime::{Backoff, Result, Status};
+use crate::chunks::{Batch, Claim, Fill, Item, Record, Verdict};
+use crate::disk::Disk;
+use crate::memory::Sink;
+use crate::runtime::{Leader, Result, Shared, SingleFlight, Status};
 
 /// A holder that misses this many heartbeats is frozen, and loses its claim.
 const MISSED_HEARTBEATS: u32 = 5;
+/// A holder that dies or freezes wakes nobody, so it is looked at this often.
+const CHECK_INTERVAL: Duration = Duration::from_millis(100);
+
+/// How a handle learns that a claim has ended.
+pub struct Waiting {
+    /// The claims that this runtime holds, by their random numbers.
+    own: Arc<SingleFlight<u64, ()>>,
+    /// For those of other processes, one thread sleeps on behalf of all the waiters.
+    sleeper: SingleFlight<(), ()>,
+    thread: Disk,
+}
+
+impl Waiting {
+    pub fn new(runtime: &Shared, path: &str) -> Result<Self> {
+        // Not one of the folder's own threads, which the reads need.
+        let thread = Disk::of(runtime, format!("{path}/claims"))?;
+        Ok(Self { own: runtime.attachment(SingleFlight::default), sleeper: SingleFlight::default(), thread })
+    }
+}
+
+fn ended_claims(file: &CacheFile) -> &Word {
+    &file.words(Region::Header)[ENDED_CLAIMS]
+}
 
 enum Found {
     Chunk,
@@ -42,46 +68,80 @@ impl Cache {
         let claim_all =
             move |writer: &mut IndexWriter| keys.iter().map(|key| claim(writer, key)).collect::<Step<Vec<_>>>();
         let (found, stamps) = (self.attachment.change_index(&file, claim_all).await?, self.stamps(&file, batch));
-        let outcome = |(found, item): (Found, &crate::chunks::Item<()>)| match found {
+        let outcome = |(found, item): (Found, &Item<()>)| match found {
             Found::Chunk => Claim::Theirs(async { Verdict::LookAgain }.boxed()),
             Found::NoRoom => Claim::Theirs(async { Verdict::NotShared }.boxed()),
-            Found::Claimed(claim) => Claim::Theirs(wait_for(file.clone(), claim).boxed()),
+            Found::Claimed(claim) => Claim::Theirs(self.clone().wait_for(file.clone(), claim).boxed()),
             Found::Mine(claim) => {
-                let (cache, stamp) = (self.clone(), stamps.of(item.index));
-                Claim::Mine(Box::new(CacheFill { cache, claim: claim.into(), stamp }))
+                let (cache, leader) = (self.clone(), self.waiting.own.join(claim.number()).1.into());
+                Claim::Mine(Box::new(CacheFill { cache, claim: claim.into(), stamp: stamps.of(item.index), leader }))
             }
         };
         Ok(found.into_iter().zip(&batch.items).map(outcome).collect())
     }
-}
 
-async fn wait_for(file: Arc<CacheFile>, claim: Entry) -> Verdict {
-    let (mut backoff, mut last_beat) = (Backoff::new(Duration::from_millis(1), Duration::from_millis(4)), None);
-    let mut next_check = Instant::now();
-    while file.is_in_place() {
-        let heartbeat = match file.holder(&claim) {
-            Holder::Done(verdict) => return verdict,
-            Holder::Working { heartbeat } => heartbeat,
-        };
-        let now = Instant::now();
-        if now >= next_check {
-            next_check = now + HEARTBEAT / 4;
-            last_beat.take_if(|(seen, _)| *seen != heartbeat);
-            let silence = now - last_beat.get_or_insert((heartbeat, now)).1;
-            if silence >= HEARTBEAT * MISSED_HEARTBEATS || !file.is_holder_alive(&claim) {
-                file.unlink(&claim);
-                break;
+    async fn wait_for(self: Arc<Self>, file: Arc<CacheFile>, claim: Entry) -> Verdict {
+        let (mut last_beat, mut next_check) = (None, Instant::now());
+        loop {
+            let (seen, now) = (ended_claims(&file).get(), Instant::now());
+            let heartbeat = match file.holder(&claim) {
+                Holder::Done(verdict) => return verdict,
+                Holder::Working { heartbeat } => heartbeat,
+            };
+            if now >= next_check {
+                next_check = now + CHECK_INTERVAL / 2;
+                last_beat.take_if(|(seen, _)| *seen != heartbeat);
+                let silence = now - last_beat.get_or_insert((heartbeat, now)).1;
+                if silence >= HEARTBEAT * MISSED_HEARTBEATS || !file.is_holder_alive(&claim) || !file.is_in_place() {
+                    file.unlink(&claim);
+                    return Verdict::LookAgain;
+                }
+            }
+            match self.waiting.own.follow(&claim.record.created) {
+                Some(ended) => _ = timeout(HEARTBEAT, ended).await,
+                None if self.until_a_claim_ends(&file, seen).await.is_err() => return Verdict::NotShared,
+                None => {}
             }
         }
-        sleep(backoff.next()).await;
     }
-    Verdict::LookAgain
+
+    /// Or until it is time for a check. `seen` is the count of ended claims that the caller knows of.
+    async fn until_a_claim_ends(&self, file: &Arc<CacheFile>, seen: u64) -> Result<()> {
+        let (woken, leader) = self.waiting.sleeper.join(());
+        if let Some(leader) = leader {
+            let (thread, file, due) = (self.waiting.thread.clone(), file.clone(), Instant::now() + CHECK_INTERVAL);
+            let sleep = move || {
+                ended_claims(&file).sleep_while(seen, CHECK_INTERVAL);
+                Ok(ended_claims(&file).get() != seen)
+            };
+            self.scope.spawn(async move {
+                // With no thread or no futex, the timer alone sets the pace.
+                if !thread.run(sleep).await.unwrap_or(false) {
+                    sleep_until(due).await;
+                }
+                drop(leader);
+            })?;
+        }
+        if ended_claims(file).get() == seen {
+            let _ = woken.await;
+        }
+        Ok(())
+    }
 }
 
 struct CacheFill {
     cache: Arc<Cache>,
     claim: Arc<Reservation>,
     stamp: u64,
+    /// Dropping it wakes the waiters in this runtime.
+    leader: Mutex<Option<Leader<u64, ()>>>,
+}
+
+impl Drop for CacheFill {
+    fn drop(&mut self) {
+        self.claim.withdraw();
+        ended_claims(&self.claim.file).wake_sleepers();
+    }
 }
 
 #[async_trait]
@@ -101,11 +161,13 @@ impl Fill for CacheFill {
         Ok(cache.sink(&self.claim, &pages, size, true))
     }
 
-    async fn commit(&self, crc: u32, layers: Option<&LayerSums>) -> Result<()> {
-        self.cache.publish(self.claim.clone(), crc, layers, self.stamp, false).await
+    async fn commit(&self, record: &Record) -> Result<()> {
+        let crc = record.crc.expect("a fill has a checksum");
+        self.cache.publish(self.claim.clone(), crc, record.layers.as_ref(), self.stamp, false).await
     }
 
-    fn give_up(&self, verdict: Verdict) {
-        self.claim.announce(verdict);
+    fn stop_sharing(&self) {
+        self.claim.stop_sharing();
+        self.leader.lock().take();
     }
 }

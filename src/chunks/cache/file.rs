@@ -5,6 +5,7 @@ use std::fs::File;
 use std::os::unix::fs::MetadataExt;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::time::Duration;
 
 use memmap2::{Advice, MmapOptions, MmapRaw};
 use parking_lot::Mutex;
@@ -31,6 +32,20 @@ impl Word {
     /// False if it does not hold `expected`.
     pub fn replace(&self, expected: u64, value: u64) -> bool {
         self.0.compare_exchange(expected, value, Release, Acquire).is_ok()
+    }
+
+    /// Blocks while it holds `seen`, for at most `limit`.
+    pub fn sleep_while(&self, seen: u64, limit: Duration) {
+        let limit = libc::timespec { tv_sec: limit.as_secs() as _, tv_nsec: limit.subsec_nanos().into() };
+        // SAFETY: the word is mapped and aligned, and the call only reads it and `limit`.
+        unsafe { libc::syscall(libc::SYS_futex, self.0.as_ptr(), libc::FUTEX_WAIT, seen as u32, &raw const limit) };
+    }
+
+    /// Changes it, and wakes those in any process who sleep on it.
+    pub fn wake_sleepers(&self) {
+        self.0.fetch_add(1, Release);
+        // SAFETY: the word is mapped and aligned.
+        unsafe { libc::syscall(libc::SYS_futex, self.0.as_ptr(), libc::FUTEX_WAKE, i32::MAX) };
     }
 }
 

@@ -25,6 +25,8 @@ pub const CLOCK: usize = 8;
 pub const GETS: usize = 9;
 pub const LOOKUPS: usize = 11;
 pub const HAS_ABANDONED: usize = 16;
+/// Rises whenever a claim ends. Its low half is a futex.
+pub const ENDED_CLAIMS: usize = 17;
 pub const STATE: usize = 24;
 
 /// The arrays of 64-bit words that make up the index, in the order of the file.

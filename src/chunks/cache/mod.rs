@@ -3,7 +3,6 @@
 //! A put reserves pages, copies, and then publishes, and holds the lock only for the first step and the last.
 
 mod attachment;
-mod by_layer;
 mod claims;
 mod direct_io;
 mod file;
@@ -22,6 +21,7 @@ use lru::LruCache;
 use parking_lot::Mutex;
 
 use self::attachment::Attachment;
+use self::claims::Waiting;
 use self::direct_io::{DEPTH, DirectIo, DiskChunk, SEGMENT};
 use self::file::CacheFile;
 use self::folder::Folder;
@@ -29,7 +29,7 @@ use self::folder::Folder;
 pub use self::format::region_starts;
 use self::format::{GETS, LOOKUPS, PAGE, Region};
 use self::index::{Entry, IndexWriter, KeyHash, Published, Reservation, STAMPS_PER_REQUEST};
-use super::{Batch, Checks, ChunkStore, Claim, Destination, Item, PutMode};
+use super::{Batch, Checks, ChunkStore, Claim, Destination, Item, Lookup, Medium, PutMode, Record, Results};
 use crate::disk::Disk;
 use crate::memory::{self, Buffer, Crc, DataPath, LayerSums, Sink, Source, Spans, pieces};
 use crate::runtime::codes::FERRY_MEMORY_HOST;
@@ -46,6 +46,8 @@ const REMEMBERED_REQUESTS: NonZeroUsize = NonZeroUsize::new(1024).unwrap();
 pub struct Cache {
     scope: Arc<Scope>,
     attachment: Arc<Attachment>,
+    medium: Medium,
+    waiting: Waiting,
     io: Arc<DirectIo>,
     disk_queue: Arc<PrioritySemaphore>,
     path: DataPath,
@@ -82,9 +84,16 @@ impl Cache {
         // A mistyped option must not leave gigabytes behind.
         options.finish()?;
         let disk = Disk::of(runtime, path)?;
+        let attachment = Attachment::open(scope, format!("cache://{path}"), folder, disk.clone(), tier)?;
         Ok(Self {
             scope: scope.clone(),
-            attachment: Attachment::open(scope, format!("cache://{path}"), folder, disk.clone(), tier)?,
+            medium: if attachment.in_place().is_some_and(|file| file.is_ram) {
+                Medium::RamCache
+            } else {
+                Medium::DiskCache
+            },
+            attachment,
+            waiting: Waiting::new(runtime, path)?,
             io: DirectIo::new(disk),
             disk_queue: PrioritySemaphore::new(DISK_QUEUE, &runtime.metrics, "disk"),
             path: DataPath::of(runtime),
@@ -199,7 +208,7 @@ impl Cache {
         PutMode { create_only, layering, .. }: PutMode,
         stamp: u64,
         job: &Job,
-    ) -> Result<u64> {
+    ) -> Result<Record> {
         let (key, hash, size, ttl) = (item.key.clone(), KeyHash::of(item.key.as_bytes()), item.data.size(), self.ttl);
         Self::check_size(file, size)?;
         let exists =
@@ -217,7 +226,7 @@ impl Cache {
             Some((whole, layers)) => (whole, Some(layers)),
             None => (crcs.into_iter().fold(Crc::default(), Crc::then), None),
         };
-        self.publish(reservation, crc.value, layers.as_ref(), stamp, create_only).await.map(|()| size)
+        self.publish(reservation, crc.value, layers.as_ref(), stamp, create_only).await.map(|()| Record::of_size(size))
     }
 
     async fn publish(
@@ -267,57 +276,61 @@ fn overtaken() -> Error {
 
 #[async_trait]
 impl ChunkStore for Cache {
-    async fn get(self: Arc<Self>, batch: Batch<Arc<dyn Destination>>) -> Result<()> {
-        let file = self.file().await?;
-        if let Some(layering) = batch.items.first().and_then(|item| item.data.layering()).filter(|_| file.is_ram) {
-            return self.get_by_layer(file, batch, layering).await;
-        }
-        let (tasks, stamps) = (self.tasks(&file), self.stamps(&file, &batch));
-        let get = move |item: Item<_>, job: Job| {
-            let (cache, file) = (self.clone(), file.clone());
-            async move { cache.named("get", &item.key, cache.get_one(&file, &item, stamps.of(item.index), &job).await) }
-        };
-        batch.share_out(tasks, get).await
+    fn get(self: Arc<Self>, batch: Batch<Arc<dyn Destination>>) -> Results {
+        batch.reporting(|batch, reporter| self.read(batch, reporter))
     }
 
-    async fn put(self: Arc<Self>, batch: Batch<Arc<dyn Source>>, mode: PutMode) -> Result<()> {
-        let file = self.file().await?;
-        let (tasks, stamps) = (self.tasks(&file), self.stamps(&file, &batch));
-        let put = move |item: Item<_>, job: Job| {
-            let (cache, file, stamp) = (self.clone(), file.clone(), stamps.of(item.index));
-            async move { cache.named("put", &item.key, cache.put_one(&file, &item, mode, stamp, &job).await) }
-        };
-        batch.share_out(tasks, put).await
-    }
-
-    async fn exists(self: Arc<Self>, batch: Batch<()>) -> Result<()> {
-        let file = self.file().await?;
-        let (stamps, ttl, Batch { items, report, .. }) = (self.stamps(&file, &batch), self.ttl, batch);
-        let touches = self.touches;
-        let look_up = move |file: &Arc<CacheFile>| {
-            let find = |item: Item<()>| {
-                let entry = file.find(KeyHash::of(item.key.as_bytes()), ttl);
-                entry.iter().filter(|_| touches).for_each(|entry| file.touch(entry, stamps.of(item.index)));
-                (entry.map(|entry| entry.record.size), item)
+    fn put(self: Arc<Self>, batch: Batch<Arc<dyn Source>>, mode: PutMode) -> Results {
+        batch.reporting(move |batch, reporter| async move {
+            let file = self.file().await?;
+            let (tasks, stamps, shared) =
+                (self.tasks(&file), self.stamps(&file, &batch), Arc::new((self, file, batch.job)));
+            let put = move |item: Item<_>| {
+                let shared = shared.clone();
+                async move {
+                    let (cache, file, job) = &*shared;
+                    let result = cache.put_one(file, &item, mode, stamps.of(item.index), job).await;
+                    Some((item.index, cache.named("put", &item.key, result)))
+                }
             };
-            let found: Vec<_> = items.into_iter().map(find).collect();
-            if touches {
-                file.count_reads(LOOKUPS, found.iter().filter(|(size, _)| size.is_some()).count(), found.len());
-            }
-            found
-        };
-        for (size, item) in self.attachment.read_index(&file, look_up).await? {
-            report(item.index, self.named("stat", &item.key, size.ok_or_else(missing)));
-        }
-        Ok(())
+            reporter.share_out(tasks, (batch.items.into_iter(), 0), put).await
+        })
     }
 
-    async fn delete(self: Arc<Self>, batch: Batch<()>) -> Result<()> {
-        let hashes: Vec<_> = batch.items.iter().map(|item| KeyHash::of(item.key.as_bytes())).collect();
-        self.remove(&self.file().await?, |file| hashes.into_iter().flat_map(|hash| file.unlink_key(hash)).collect())
-            .await?;
-        batch.items.iter().for_each(|item| (batch.report)(item.index, Ok(0)));
-        Ok(())
+    fn exists(self: Arc<Self>, batch: Batch<()>, lookup: Lookup) -> Results {
+        batch.reporting(move |batch, reporter| async move {
+            let file = self.file().await?;
+            let (stamps, ttl, touches, items) = (self.stamps(&file, &batch), self.ttl, self.touches, batch.items);
+            let look_up = move |file: &Arc<CacheFile>| {
+                let find = |item: Item<()>| {
+                    let entry = file.find(KeyHash::of(item.key.as_bytes()), ttl);
+                    entry.iter().filter(|_| touches).for_each(|entry| file.touch(entry, stamps.of(item.index)));
+                    let layers = entry.filter(|_| lookup == Lookup::Layering).and_then(|entry| file.layers_of(&entry));
+                    (entry.map(|entry| (entry.record.size, layers)), item)
+                };
+                let found: Vec<_> = items.into_iter().map(find).collect();
+                if touches && lookup != Lookup::Touch {
+                    file.count_reads(LOOKUPS, found.iter().filter(|(hit, _)| hit.is_some()).count(), found.len());
+                }
+                found
+            };
+            let found = self.attachment.read_index(&file, look_up).await?;
+            reporter.report(found.into_iter().map(|(hit, item)| {
+                let record = hit.map(|(size, layers)| Record::from_stored(size, None, layers.as_deref()));
+                (item.index, self.named("stat", &item.key, record.ok_or_else(missing)))
+            }));
+            Ok(())
+        })
+    }
+
+    fn delete(self: Arc<Self>, batch: Batch<()>) -> Results {
+        batch.reporting(|batch, reporter| async move {
+            let hashes: Vec<_> = batch.items.iter().map(|item| KeyHash::of(item.key.as_bytes())).collect();
+            let unlink = |file: &CacheFile| hashes.into_iter().flat_map(|hash| file.unlink_key(hash)).collect();
+            self.remove(&self.file().await?, unlink).await?;
+            reporter.report(batch.items.iter().map(|item| (item.index, Ok(Record::default()))));
+            Ok(())
+        })
     }
 
     /// In the order of the entries' numbers. The token is the number to go on from.
@@ -363,6 +376,10 @@ impl ChunkStore for Cache {
 
     fn identity(&self) -> String {
         self.attachment.url.clone()
+    }
+
+    fn medium(&self) -> Medium {
+        self.medium
     }
 
     fn capacity(&self) -> Option<u64> {

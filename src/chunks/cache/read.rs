@@ -3,49 +3,123 @@
 
 use std::sync::Arc;
 
+use parking_lot::Mutex;
+
 use super::file::CacheFile;
 use super::format::GETS;
 use super::index::{Entry, KeyHash};
-use super::{Cache, PART, missing};
-use crate::chunks::{Destination, Item, StoredLayers};
-use crate::memory::{Crc, LayerSums, Sink, Source};
+use super::{Cache, PART, Stamps, missing};
+use crate::chunks::{Answer, Batch, Destination, IsIntact, Item, Record, Reporter};
+use crate::memory::{Crc, Layering, Sink, Source, pipe};
 use crate::runtime::{Job, Result, Status};
 
 /// How often a get starts again because a put has replaced its chunk.
 const ATTEMPTS: usize = 3;
 
+type Wanted = Item<Arc<dyn Destination>>;
+
+/// What the items of one batch share.
+struct Get {
+    cache: Arc<Cache>,
+    file: Arc<CacheFile>,
+    stamps: Stamps,
+    job: Job,
+}
+
 /// A chunk that is ready to be copied.
-pub struct Found {
+struct Found {
     entry: Entry,
-    pub source: Arc<dyn Source>,
-    pub sink: Arc<dyn Sink>,
+    source: Arc<dyn Source>,
+    sink: Arc<dyn Sink>,
+}
+
+/// A chunk that is copied a layer at a time.
+struct Layered {
+    item: Wanted,
+    found: Found,
+    /// Its record, the checksums of its slices, and how many layers are left. `None` once it has its result.
+    progress: Mutex<Option<(Record, Vec<Crc>, usize)>>,
 }
 
 impl Cache {
-    pub(super) async fn get_one(
-        &self,
-        file: &Arc<CacheFile>,
-        item: &Item<Arc<dyn Destination>>,
-        stamp: u64,
-        job: &Job,
-    ) -> Result<u64> {
-        for _ in 0..ATTEMPTS {
-            let found = self.find(file, item, stamp).await?;
-            let crcs = self.copy(file, &found.source, &found.sink, PART, self.checks.verify, job).await?;
-            if let Some(result) = self.conclude(file, &found, crcs.into_iter().fold(Crc::default(), Crc::then)).await {
-                return result;
-            }
+    pub(super) async fn read(self: Arc<Self>, batch: Batch<Arc<dyn Destination>>, reporter: Reporter) -> Result<()> {
+        let file = self.file().await?;
+        let (tasks, stamps, Batch { mut items, job, .. }) = (self.tasks(&file), self.stamps(&file, &batch), batch);
+        let get = Arc::new(Get { cache: self, file, stamps, job });
+        // Layer 0 of every chunk, then layer 1, and so on, so that an engine can start at once.
+        if let Some(layering) = items.first().and_then(|item| item.data.layering()).filter(|_| get.file.is_ram) {
+            let bytes = items[0].data.room() as usize / layering.layers;
+            let chunks = get.find_all(items, layering, &reporter).await;
+            let (steps, shared) = (0..chunks.len() * layering.layers, Arc::new((get, chunks)));
+            let copy = move |step: usize| {
+                let shared = shared.clone();
+                async move {
+                    let (get, chunks) = &*shared;
+                    let chunk = &chunks[step % chunks.len()];
+                    Some(get.answer(&chunk.item, get.copy_layer(chunk, layering, step / chunks.len()).await?))
+                }
+            };
+            return reporter.share_out(tasks, (steps, bytes), copy).await;
         }
-        Err(Status::Conflict.error("it kept changing while it was being read"))
+        if get.cache.attachment.is_tier && items.len() > 1 {
+            items = get.report_misses(items, &reporter).await?;
+        }
+        let copy = move |item: Wanted| {
+            let get = get.clone();
+            async move {
+                (!get.job.is_past_cutoff(item.index)).then_some(())?;
+                Some(get.answer(&item, get.copy_whole(&item).await))
+            }
+        };
+        reporter.share_out(tasks, (items.into_iter(), 0), copy).await
+    }
+}
+
+impl Get {
+    fn answer(&self, item: &Wanted, result: Result<Record>) -> Answer {
+        (item.index, self.cache.named("get", &item.key, result))
     }
 
-    pub(super) async fn find(
-        &self,
-        file: &Arc<CacheFile>,
-        item: &Item<Arc<dyn Destination>>,
-        stamp: u64,
-    ) -> Result<Found> {
-        let (hash, ttl, touches) = (KeyHash::of(item.key.as_bytes()), self.ttl, self.touches);
+    /// Together, and before any copy, so that the stores behind a tier are asked meanwhile. Gives the hits.
+    async fn report_misses(&self, items: Vec<Wanted>, reporter: &Reporter) -> Result<Vec<Wanted>> {
+        let (ttl, touches, stamps) = (self.cache.ttl, self.cache.touches, self.stamps);
+        let split = move |file: &Arc<CacheFile>| {
+            let find = |item: &Wanted| file.find(KeyHash::of(item.key.as_bytes()), ttl);
+            // The hits are touched now, or the fills of the misses might evict them.
+            let touch = |entry: Entry, index| touches.then(|| file.touch(&entry, stamps.of(index)));
+            let (hits, misses): (Vec<_>, Vec<_>) =
+                items.into_iter().partition(|item| find(item).map(|entry| touch(entry, item.index)).is_some());
+            file.count_reads(GETS, 0, if touches { misses.len() } else { 0 });
+            (hits, misses)
+        };
+        let (hits, misses) = self.cache.attachment.read_index(&self.file, split).await?;
+        reporter.report(misses.iter().map(|item| self.answer(item, Err(missing()))));
+        Ok(hits)
+    }
+
+    async fn find_all(&self, items: Vec<Wanted>, layering: Layering, reporter: &Reporter) -> Vec<Layered> {
+        let (mut chunks, mut failures) = (Vec::new(), Vec::new());
+        for item in items {
+            match self.find(&item).await {
+                Ok((found, record)) => {
+                    let slices = vec![Crc::default(); layering.planes * layering.layers];
+                    chunks.push(Layered { item, found, progress: Mutex::new(Some((record, slices, layering.layers))) });
+                }
+                Err(error) => failures.push(self.answer(&item, Err(error))),
+            }
+            // A restore ends at the first chunk that the last store lacks.
+            if !failures.is_empty() && !self.cache.attachment.is_tier {
+                break;
+            }
+        }
+        reporter.report(failures);
+        chunks
+    }
+
+    async fn find(&self, item: &Wanted) -> Result<(Found, Record)> {
+        let Self { cache, file, stamps, .. } = self;
+        let (hash, stamp, ttl, touches) =
+            (KeyHash::of(item.key.as_bytes()), stamps.of(item.index), cache.ttl, cache.touches);
         let find = move |file: &Arc<CacheFile>| {
             let attempts = std::iter::repeat_with(|| file.find(hash, ttl)).take(ATTEMPTS).map_while(|entry| entry);
             let mut read = attempts.map(|entry| (entry, file.pages_of(&entry), file.layers_of(&entry)));
@@ -56,44 +130,72 @@ impl Cache {
             }
             found
         };
-        let (entry, pages, layers) = self.attachment.read_index(file, find).await?.ok_or_else(missing)?;
+        let (entry, pages, layers) = cache.attachment.read_index(file, find).await?.ok_or_else(missing)?;
         let Ok(pages) = pages else {
-            self.discard(file, entry).await?;
+            self.discard(entry).await?;
             return Err(Status::Corrupt.error("the list of its pages is damaged"));
         };
-        if let Some(sums) = layers.as_deref().and_then(LayerSums::parse_stored) {
+        let crc = cache.checks.verify.then_some(entry.record.crc);
+        let record = Record::from_stored(entry.record.size, crc, layers.as_deref());
+        let is_intact = record.layers.as_ref().map(|_| {
             let file = file.clone();
-            item.data
-                .expect_layers(StoredLayers { sums, is_intact: Some(Box::new(move || file.is_unchanged(&entry))) });
-        }
-        Ok(Found {
-            entry,
-            source: self.source(file, &pages, entry.record.size),
-            sink: item.data.accept(entry.record.size)?,
-        })
+            Box::new(move || file.is_unchanged(&entry)) as IsIntact
+        });
+        let (sink, source) = (item.data.accept(&record, is_intact)?, cache.source(file, &pages, record.size));
+        Ok((Found { entry, source, sink }, record))
     }
 
-    /// The result of a copy whose bytes had this checksum, or `None` if the chunk was evicted or replaced meanwhile.
-    pub(super) async fn conclude(
-        &self,
-        file: &Arc<CacheFile>,
-        Found { entry, .. }: &Found,
-        crc: Crc,
-    ) -> Option<Result<u64>> {
-        if !file.is_unchanged(entry) {
-            return None;
+    async fn copy_whole(&self, item: &Wanted) -> Result<Record> {
+        let Self { cache, file, job, .. } = self;
+        if let Some(turn) = item.data.before_read() {
+            turn.await?;
         }
-        if let (true, Err(error)) = (self.checks.verify, crc.check(entry.record.crc)) {
-            return Some(self.discard(file, *entry).await.and(Err(error)));
+        for _ in 0..ATTEMPTS {
+            let (found, record) = self.find(item).await?;
+            let crcs = cache.copy(file, &found.source, &found.sink, PART, cache.checks.verify, job).await?;
+            if self.conclude(&found, crcs.into_iter().fold(Crc::default(), Crc::then)).await? {
+                return Ok(record);
+            }
         }
-        Some(self.checks.count(self.checks.verify).map(|()| entry.record.size))
+        Err(Status::Conflict.error("it kept changing while it was being read"))
     }
 
-    async fn discard(&self, file: &Arc<CacheFile>, entry: Entry) -> Result<()> {
+    /// Gives the chunk's result, if this layer decides it.
+    async fn copy_layer(&self, chunk: &Layered, layering: Layering, layer: usize) -> Option<Result<Record>> {
+        let Layered { found, progress, .. } = chunk;
+        let slice_len = layering.slice_len(progress.lock().as_ref()?.0.size).expect("its destination has accepted it");
+        for plane in 0..layering.planes {
+            match pipe(&*found.source, &*found.sink, layering.slice(slice_len, plane, layer), true).await {
+                Ok(crc) => progress.lock().as_mut()?.1[plane * layering.layers + layer] = crc,
+                Err(error) => return progress.lock().take().map(|_| Err(error)),
+            }
+        }
+        let (record, slices, _) = progress.lock().take_if(|(.., left)| {
+            *left -= 1;
+            *left == 0
+        })?;
+        let changed = || Status::Conflict.error("it was evicted or replaced while it was being read");
+        let is_whole = self.conclude(found, layering.sum_up(&slices).0).await;
+        Some(is_whole.and_then(|is_whole| is_whole.then_some(record).ok_or_else(changed)))
+    }
+
+    /// Checks a copy whose bytes had this checksum. False if the chunk was evicted or replaced meanwhile.
+    async fn conclude(&self, Found { entry, .. }: &Found, crc: Crc) -> Result<bool> {
+        let checks = &self.cache.checks;
+        if !self.file.is_unchanged(entry) {
+            return Ok(false);
+        }
+        if let (true, Err(error)) = (checks.verify, crc.check(entry.record.crc)) {
+            return self.discard(*entry).await.and(Err(error));
+        }
+        checks.count(checks.verify).map(|()| true)
+    }
+
+    async fn discard(&self, entry: Entry) -> Result<()> {
         let unlink = move |file: &CacheFile| {
             file.unlink(&entry);
             vec![entry]
         };
-        self.remove(file, unlink).await
+        self.cache.remove(&self.file, unlink).await
     }
 }

@@ -41,6 +41,14 @@ struct Alone {
 pub struct Link(Mutex<(Option<Crowded>, Option<Alone>)>);
 
 impl Link {
+    /// Whether the first chunk of such a batch is to run alone, and be timed.
+    pub fn is_worth_measuring(&self, size: u64, count: usize, timeout: Option<Duration>) -> bool {
+        let (crowded, alone) = *self.0.lock();
+        let long = WORTH_MEASURING.min(timeout.map_or(Duration::MAX, |timeout| timeout / 2));
+        let is_long = |crowded: Crowded| size as f64 * count as f64 > crowded.bytes_per_second * long.as_secs_f64();
+        count >= LEAST_CROWD && !alone.is_some_and(|alone| alone.is_valid_for(size)) && crowded.is_some_and(is_long)
+    }
+
     /// How many chunks of this size fill it, if it is known to be shared.
     fn enough(&self, size: u64, best_now: f64) -> Option<usize> {
         let (crowded, alone) = *self.0.lock();
@@ -63,27 +71,13 @@ pub struct Run {
     /// The most that it runs at once where the link is not shared.
     most: usize,
     is_ordered: bool,
-    /// The first chunk is to run alone, and be timed.
-    pub measures_alone: bool,
     pub answered: AtomicUsize,
     best_rate: Mutex<f64>,
 }
 
 impl Run {
-    pub fn new(
-        link: Arc<Link>,
-        size: u64,
-        count: usize,
-        most: usize,
-        is_ordered: bool,
-        timeout: Option<Duration>,
-    ) -> Self {
-        let (crowded, alone) = *link.0.lock();
-        let long = WORTH_MEASURING.min(timeout.map_or(Duration::MAX, |timeout| timeout / 2));
-        let is_long = |crowded: Crowded| size as f64 * count as f64 > crowded.bytes_per_second * long.as_secs_f64();
-        let is_known = alone.is_some_and(|alone| alone.is_valid_for(size));
-        let measures_alone = is_ordered && count >= LEAST_CROWD && !is_known && crowded.is_some_and(is_long);
-        Self { link, size, most, is_ordered, measures_alone, answered: AtomicUsize::new(0), best_rate: Mutex::new(0.0) }
+    pub fn new(link: Arc<Link>, size: u64, most: usize, is_ordered: bool) -> Self {
+        Self { link, size, most, is_ordered, answered: AtomicUsize::new(0), best_rate: Mutex::new(0.0) }
     }
 
     pub fn window(&self) -> usize {

@@ -9,14 +9,13 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use async_trait::async_trait;
 use futures_util::FutureExt;
-use tokio::sync::Notify;
 use tokio::time::Instant;
 
 use self::link::{Link, Run};
-use self::size_cache::SizeCache;
+use self::size_cache::{SizeCache, Summary};
 use super::breaker::{Access, Breaker, BreakerOptions, PROBE_KEY};
-use super::{Batch, Checks, ChunkStore, Destination, Item, PutMode, StoredLayers};
-use crate::memory::{LayerSums, Source};
+use super::{Batch, Checks, ChunkStore, Destination, Item, Lookup, Medium, PutMode, Record, Results};
+use crate::memory::{Crc, LayerSums, Source};
 use crate::runtime::codes::{FERRY_FLAG_PREFIX, FERRY_PRIORITY_LOOKUP};
 use crate::runtime::{Error, Job, Options, Result, Scope, Status};
 use crate::store::{Condition, Facts, List, Location, Meta, Page};
@@ -58,26 +57,30 @@ impl Objects {
         Item { key, data, .. }: Item<Arc<dyn Destination>>,
         job: Job,
         on_reply: impl FnOnce(),
-    ) -> Result<u64> {
-        let (asked, object) = (Instant::now(), self.object(&key, &job)?.pausing_bulk());
+    ) -> Result<Record> {
+        let (asked, object, mut record) = (Instant::now(), self.object(&key, &job)?.pausing_bulk(), Record::default());
         let whole = Read { range: 0..data.room(), pinned: None, verify: self.checks.verify };
         let accept = |meta: &Meta| {
-            if let Some(sums) = meta.layers.as_deref().and_then(LayerSums::parse_stored) {
-                data.expect_layers(StoredLayers { sums, is_intact: None });
-            }
-            data.accept(meta.size).inspect(|_| on_reply())
+            let checksum = meta.checksum.as_deref().filter(|_| self.checks.verify);
+            let crc = checksum.map(Crc::parse_stored).transpose()?.flatten();
+            record = Record::from_stored(meta.size, crc, meta.layers.as_deref());
+            data.accept(&record, None).inspect(|_| on_reply())
         };
-        let read = pin!(object.read(whole, accept));
-        let result = self.breaker.watch(Access::Read, &job, read).await.and_then(|fetched| {
-            self.checks.count(fetched.verified).map_err(|error| error.context(format_args!("get {}", object.url())))?;
-            Ok(fetched.bytes)
+        let read =
+            self.breaker.watch(Access::Read, &job, pin!(object.read_after(whole, data.before_read(), accept))).await;
+        let result = read.and_then(|fetched| {
+            self.checks.count(fetched.verified).map_err(|error| error.context(format_args!("get {}", object.url())))
         });
         let result = result.map_err(|error| with_advice(&key, error));
-        self.sizes.learn(key, asked, &result);
-        result
+        match result.as_ref().map_err(|error| error.status) {
+            Ok(()) | Err(Status::SizeMismatch) => self.sizes.learn(key, asked, Ok(summary(&record))),
+            Err(Status::Cancelled) => {}
+            Err(status) => self.sizes.learn(key, asked, Err(status)),
+        }
+        result.map(|()| record)
     }
 
-    async fn put_one(self: Arc<Self>, item: Item<Arc<dyn Source>>, mode: PutMode, job: Job) -> Result<u64> {
+    async fn put_one(self: Arc<Self>, item: Item<Arc<dyn Source>>, mode: PutMode, job: Job) -> Result<Record> {
         let object = self.object(&item.key, &job)?;
         let (size, change) = (item.data.size(), self.sizes.changing(&item.key));
         let write = Write {
@@ -93,31 +96,50 @@ impl Objects {
             .watch(Access::Write, &job, object.write(item.data, write, &job))
             .await
             .map_err(|error| with_advice(&item.key, error))?;
-        change.succeeded(Some(size));
-        Ok(size)
+        change.succeeded(Some((size, mode.layering)));
+        Ok(Record::of_size(size))
     }
 
-    async fn exists_one(self: Arc<Self>, key: String, job: Job) -> Result<u64> {
+    async fn exists_one(self: Arc<Self>, key: String, job: Job) -> Result<Record> {
         let object = self.object(&key, &job)?;
         // A hit from the cache would send the caller to a get that is sure to fail.
         self.breaker.check(Access::Read)?;
-        if let Some(size) = self.sizes.get(&key) {
-            return size
-                .ok_or_else(|| Status::NotFound.error(format!("stat {}: it was missing a moment ago", object.url())));
+        if let Some(known) = self.sizes.get(&key) {
+            let missing = || Status::NotFound.error(format!("stat {}: it was missing a moment ago", object.url()));
+            let (size, layering) = known.ok_or_else(missing)?;
+            return Ok(Record {
+                size,
+                crc: None,
+                layers: layering.map(|layering| LayerSums { layering, crcs: vec![] }),
+            });
         }
         let asked = Instant::now();
-        let result = self.breaker.watch(Access::Read, &job, object.stat()).await.map(|meta| meta.size);
+        let result = self.breaker.watch(Access::Read, &job, object.stat()).await;
+        let result = result.map(|meta| Record::from_stored(meta.size, None, meta.layers.as_deref()));
         let result = result.map_err(|error| with_advice(&key, error));
-        self.sizes.learn(key, asked, &result);
+        self.sizes.learn(key, asked, result.as_ref().map(summary).map_err(|error| error.status));
         result
     }
 
-    async fn delete_one(self: Arc<Self>, key: String, job: Job) -> Result<u64> {
+    async fn delete_one(self: Arc<Self>, key: String, job: Job) -> Result<Record> {
         let (object, change) = (self.object(&key, &job)?, self.sizes.changing(&key));
         self.breaker.watch(Access::Write, &job, object.delete()).await?;
         change.succeeded(None);
-        Ok(0)
+        Ok(Record::default())
     }
+
+    fn for_each<T: Send + 'static, F: Future<Output = Result<Record>> + Send + 'static>(
+        self: Arc<Self>,
+        batch: Batch<T>,
+        work: impl Fn(Arc<Self>, Item<T>, Job) -> F + Send + 'static,
+    ) -> Results {
+        let window = self.engine.window();
+        batch.for_each(move |_| window, move |item, job| work(self.clone(), item, job))
+    }
+}
+
+fn summary(record: &Record) -> Summary {
+    (record.size, record.layering())
 }
 
 /// Many stores refuse the key of a model that is named by its local path, such as `/models/llama@…`.
@@ -131,54 +153,46 @@ fn with_advice(key: &str, mut error: Error) -> Error {
 
 #[async_trait]
 impl ChunkStore for Objects {
-    async fn get(self: Arc<Self>, batch: Batch<Arc<dyn Destination>>) -> Result<()> {
+    fn get(self: Arc<Self>, batch: Batch<Arc<dyn Destination>>) -> Results {
         let (connections, is_ordered) = (self.engine.window(), batch.job.has_flag(FERRY_FLAG_PREFIX));
         let [first, _, ..] = &batch.items[..] else {
-            return batch.for_each(connections, |item, job| self.clone().get_one(item, job, || {})).await;
+            return self.for_each(batch, |objects, item, job| objects.get_one(item, job, || {}));
         };
         // With more, a leading chunk's later parts would queue behind the first parts of the others.
-        let (size, first_index) = (first.data.room(), first.index);
-        let must_probe = batch.probes_first && !self.sizes.has(&first.key);
+        let (size, first_index) = (first.data.likely_size(), first.index);
         let most = connections.div_ceil(size.div_ceil(self.engine.part_size()).max(1) as usize).max(2);
-        let run = Run::new(self.link.clone(), size, batch.items.len(), most, is_ordered, batch.job.timeout());
-        let shared = Arc::new((run, Notify::new()));
-        let get = |item: Item<_>, job| {
-            let (objects, shared, is_first) = (self.clone(), shared.clone(), item.index == first_index);
+        let measures_alone = is_ordered && self.link.is_worth_measuring(size, batch.items.len(), batch.job.timeout());
+        let run = Arc::new(Run::new(self.link.clone(), size, most, is_ordered));
+        let own = run.clone();
+        let window = move |finished| match finished {
+            0 if measures_alone => 1,
+            _ if is_ordered => own.window(),
+            _ => connections,
+        };
+        batch.for_each(window, move |item, job| {
+            let (objects, run, is_timed) = (self.clone(), run.clone(), measures_alone && item.index == first_index);
             async move {
-                let ((run, replied), began, engine) = (&*shared, Instant::now(), objects.engine.clone());
+                let (began, engine) = (Instant::now(), objects.engine.clone());
                 let _sample = run.sample(&engine);
-                let on_reply = || {
-                    if run.answered.fetch_add(1, Relaxed) == 0 {
-                        replied.notify_one();
-                    }
-                };
-                let result = objects.get_one(item, job, on_reply).await;
-                if is_first && run.measures_alone && result.is_ok() {
+                let result = objects.get_one(item, job, || _ = run.answered.fetch_add(1, Relaxed)).await;
+                if is_timed && result.is_ok() {
                     run.ran_alone(began.elapsed());
                 }
                 result
             }
-        };
-        if !is_ordered {
-            return batch.for_each(connections, get).await;
-        }
-        // The others wait until the first is known to be there, so that a prompt which is not costs one request.
-        let (run, replied) = &*shared;
-        let may_start =
-            |finished| finished > 0 || (!run.measures_alone && (!must_probe || run.answered.load(Relaxed) > 0));
-        batch.in_order(|finished| if may_start(finished) { run.window() } else { 1 }, replied, get).await
+        })
     }
 
-    async fn put(self: Arc<Self>, batch: Batch<Arc<dyn Source>>, mode: PutMode) -> Result<()> {
-        batch.for_each(self.engine.window(), |item, job| self.clone().put_one(item, mode, job)).await
+    fn put(self: Arc<Self>, batch: Batch<Arc<dyn Source>>, mode: PutMode) -> Results {
+        self.for_each(batch, move |objects, item, job| objects.put_one(item, mode, job))
     }
 
-    async fn exists(self: Arc<Self>, batch: Batch<()>) -> Result<()> {
-        batch.for_each(self.engine.window(), |item, job| self.clone().exists_one(item.key, job)).await
+    fn exists(self: Arc<Self>, batch: Batch<()>, _: Lookup) -> Results {
+        self.for_each(batch, |objects, item, job| objects.exists_one(item.key, job))
     }
 
-    async fn delete(self: Arc<Self>, batch: Batch<()>) -> Result<()> {
-        batch.for_each(self.engine.window(), |item, job| self.clone().delete_one(item.key, job)).await
+    fn delete(self: Arc<Self>, batch: Batch<()>) -> Results {
+        self.for_each(batch, |objects, item, job| objects.delete_one(item.key, job))
     }
 
     async fn list(&self, list: &List, job: &Job) -> Result<Page> {
@@ -195,5 +209,22 @@ impl ChunkStore for Objects {
 
     fn identity(&self) -> String {
         self.identity.clone()
+    }
+
+    fn medium(&self) -> Medium {
+        match self.engine.capabilities() {
+            capabilities if capabilities.is_remote => Medium::Bucket,
+            capabilities if capabilities.local_root.is_some() => Medium::Files,
+            _ => Medium::Process,
+        }
+    }
+
+    fn can_name(&self, key: &str) -> bool {
+        self.engine.object(key, FERRY_PRIORITY_LOOKUP).is_ok()
+    }
+
+    /// A get that measures the link starts with one chunk anyway.
+    fn needs_probe(&self, key: &str, size: u64, count: usize, job: &Job) -> bool {
+        !self.sizes.has(key) && !self.link.is_worth_measuring(size, count, job.timeout())
     }
 }

@@ -5,12 +5,16 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
+use crate::memory::Layering;
 use crate::runtime::metrics::{Counter, Metrics};
 use crate::runtime::{Options, Result, Status, TtlCache};
 
+/// A chunk's size and layering.
+pub type Summary = (u64, Option<Layering>);
+
 #[derive(Clone, Copy, PartialEq)]
 enum Knowledge {
-    Size(u64),
+    Present(Summary),
     Missing,
     Unknown,
 }
@@ -56,9 +60,9 @@ impl SizeCache {
     }
 
     /// `Some(None)` if the key is known to be missing.
-    pub fn get(&self, key: &str) -> Option<Option<u64>> {
+    pub fn get(&self, key: &str) -> Option<Option<Summary>> {
         let answer = match self.facts.as_ref()?.lock().by_key.get(key) {
-            Some((_, Knowledge::Size(size))) => Some(Some(*size)),
+            Some((_, Knowledge::Present(summary))) => Some(Some(*summary)),
             Some((_, Knowledge::Missing)) => Some(None),
             _ => None,
         };
@@ -68,15 +72,16 @@ impl SizeCache {
 
     /// True if the key was there lately. It is only a hint, and is not counted.
     pub fn has(&self, key: &str) -> bool {
-        self.facts.as_ref().is_some_and(|facts| matches!(facts.lock().by_key.get(key), Some((_, Knowledge::Size(_)))))
+        self.facts
+            .as_ref()
+            .is_some_and(|facts| matches!(facts.lock().by_key.get(key), Some((_, Knowledge::Present(_)))))
     }
 
     /// Takes note of a read that began at `asked`. An error that says nothing of the object is never kept as a miss.
-    pub fn learn(&self, key: String, asked: Instant, result: &Result<u64>) {
+    pub fn learn(&self, key: String, asked: Instant, result: Result<Summary, Status>) {
         let fact = match result {
-            Ok(size) => Knowledge::Size(*size),
-            Err(error) if error.status == Status::SizeMismatch => Knowledge::Size(error.size),
-            Err(error) if error.status == Status::NotFound => Knowledge::Missing,
+            Ok(summary) => Knowledge::Present(summary),
+            Err(Status::NotFound) => Knowledge::Missing,
             Err(_) => Knowledge::Unknown,
         };
         self.record(key, asked, fact);
@@ -111,8 +116,8 @@ pub struct Change<'a> {
 }
 
 impl Change<'_> {
-    pub fn succeeded(mut self, size: Option<u64>) {
-        self.outcome = size.map_or(Knowledge::Missing, Knowledge::Size);
+    pub fn succeeded(mut self, summary: Option<Summary>) {
+        self.outcome = summary.map_or(Knowledge::Missing, Knowledge::Present);
     }
 }
 
@@ -136,10 +141,10 @@ mod tests {
         let (sizes, asked) = (SizeCache::new(&mut options, &Metrics::default()).unwrap(), Instant::now());
         for key in ["replaced", "other"] {
             tokio::time::advance(Duration::from_millis(1)).await;
-            sizes.changing(key).succeeded(Some(2));
+            sizes.changing(key).succeeded(Some((2, None)));
         }
-        assert_eq!(sizes.get("other"), Some(Some(2)));
-        sizes.learn("replaced".into(), asked, &Ok(1));
+        assert_eq!(sizes.get("other"), Some(Some((2, None))));
+        sizes.learn("replaced".into(), asked, Ok((1, None)));
         assert_eq!(sizes.get("replaced"), None);
     }
 }

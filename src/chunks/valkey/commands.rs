@@ -3,16 +3,19 @@
 //! Only a put is a transaction. A server that is full may refuse to queue anything in one, and must still be read.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use futures_util::{FutureExt, StreamExt};
+use tokio::time::Instant;
 
 use super::Valkey;
 use super::connection::Connection;
 use super::errors::{code, malformed, unexpected};
-use super::format::{KeyNames, expire_together, new_record, split_record};
+use super::format::{KeyNames, TOMBSTONE, TOMBSTONE_TTL, expire_together, new_record, split_record};
 use super::node::Node;
 use super::resp::{Header, Value};
-use crate::chunks::{Destination, PutMode, StoredLayers};
+use crate::chunks::{Destination, Lookup, PutMode, Record};
 use crate::memory::{Crc, Layering, SliceSums, Source};
 use crate::runtime::{Error, Result, Status};
 
@@ -24,7 +27,7 @@ const MISSING: i64 = -2;
 pub enum Operation {
     Get(Arc<dyn Destination>),
     Put(Arc<dyn Source>, PutMode),
-    Exists,
+    Exists(Lookup),
     Delete,
 }
 
@@ -35,11 +38,12 @@ pub struct Command {
     /// Where `ASK` has sent its next attempt.
     pub asked: Option<Arc<Node>>,
     pub is_repeat: bool,
+    pub asks_expiry: bool,
 }
 
 /// How one command ended, on a connection that is still in step.
 pub enum Outcome {
-    Done(Result<u64>),
+    Done(Result<Record>),
     /// The server's error, which may be a redirection.
     Refused(String),
     /// The key changed meanwhile.
@@ -53,7 +57,7 @@ impl Operation {
         match self {
             Self::Get(_) => "get",
             Self::Put(..) => "put",
-            Self::Exists => "stat",
+            Self::Exists(_) => "stat",
             Self::Delete => "delete",
         }
     }
@@ -61,9 +65,9 @@ impl Operation {
     /// The bytes that it is expected to move.
     pub fn size(&self) -> u64 {
         match self {
-            Self::Get(destination) => destination.room(),
+            Self::Get(destination) => destination.likely_size(),
             Self::Put(source, _) => source.size(),
-            Self::Exists | Self::Delete => 0,
+            Self::Exists(_) | Self::Delete => 0,
         }
     }
 }
@@ -99,23 +103,33 @@ impl Valkey {
     pub(super) async fn send(&self, connection: &mut Connection, command: &Command) -> Result<Option<Outcome>> {
         let (chunk, record) = command.keys();
         match &command.operation {
-            Operation::Get(_) => command.queue(connection, &[b"MGET", record, chunk]),
+            Operation::Get(_) => {
+                if command.asks_expiry {
+                    command.queue(connection, &[b"PTTL", chunk]);
+                }
+                command.queue(connection, &[b"MGET", record, chunk]);
+            }
             Operation::Put(source, mode) => {
                 if mode.create_only
-                    && let Some(ended) = watch_missing(connection, command).await?
+                    && let Some(ended) = self.watch_missing(connection, command, mode.read_at).await?
                 {
                     return Ok(Some(ended));
                 }
                 return self.send_put(connection, command, &**source, mode.layering).await;
             }
-            Operation::Exists => {
+            Operation::Exists(lookup) => {
                 // Unlike EXISTS, STRLEN counts as a use. The record must stay as young as its chunk.
                 command.queue(connection, &[b"STRLEN", chunk]);
                 command.queue(connection, &[b"PTTL", chunk]);
-                command.queue(connection, &[b"TOUCH", record]);
+                command.queue(connection, &[if *lookup == Lookup::Layering { b"MGET" } else { b"TOUCH" }, record]);
                 if self.checks.is_required {
                     command.queue(connection, &[b"PTTL", record]);
                 }
+            }
+            Operation::Delete if self.is_tier => {
+                let ttl = TOMBSTONE_TTL.as_millis().to_string();
+                command.queue(connection, &[b"SET", record, TOMBSTONE, b"PX", ttl.as_bytes()]);
+                command.queue(connection, &[b"DEL", chunk]);
             }
             Operation::Delete => command.queue(connection, &[b"DEL", chunk, record]),
         }
@@ -165,11 +179,17 @@ impl Valkey {
         match &command.operation {
             Operation::Get(destination) => self.receive_get(connection, command, &**destination).await,
             Operation::Put(source, _) => receive_put(connection, command, source.size()).await,
-            Operation::Exists => self.receive_exists(connection, command).await,
-            Operation::Delete => match command.reply(connection).await? {
-                Value::Integer(_) => Ok(Outcome::Done(Ok(0))),
-                other => refused(other),
-            },
+            Operation::Exists(_) => self.receive_exists(connection, command).await,
+            Operation::Delete => {
+                // A server that is too full for the tombstone refuses the fill too.
+                if self.is_tier {
+                    command.reply(connection).await?;
+                }
+                match command.reply(connection).await? {
+                    Value::Integer(_) => Ok(Outcome::Done(Ok(Record::default()))),
+                    other => refused(other),
+                }
+            }
         }
     }
 
@@ -179,6 +199,7 @@ impl Valkey {
         command: &Command,
         destination: &dyn Destination,
     ) -> Result<Outcome> {
+        let ttl = if command.asks_expiry { Some(command.reply(connection).await?) } else { None };
         command.skip_asking(connection).await?;
         match connection.header().await? {
             Header::Array(2) => {}
@@ -186,8 +207,8 @@ impl Valkey {
             _ => return Err(unexpected()),
         }
         let record = match connection.value().await? {
-            Value::Bulk(record) => record,
-            Value::Nil => Vec::new(),
+            Value::Bulk(record) if record != TOMBSTONE => record,
+            Value::Bulk(_) | Value::Nil => Vec::new(),
             _ => return Err(unexpected()),
         };
         let size = match connection.header().await? {
@@ -196,6 +217,17 @@ impl Valkey {
             Header::Nil => return Ok(Outcome::Done(Err(missing()))),
             _ => return Err(unexpected()),
         };
+        if record.is_empty() && self.checks.verify {
+            match ttl {
+                Some(Value::Integer(ttl)) if !self.has_lost_record(ttl) => {}
+                None if !self.is_tier => {
+                    self.has_seen_bare.store(true, Relaxed);
+                    return Ok(Outcome::Again);
+                }
+                Some(Value::Error(reply)) => return Ok(Outcome::Refused(reply)),
+                _ => return Ok(Outcome::Done(Err(lost_record()))),
+            }
+        }
         let text = String::from_utf8_lossy(&record);
         let (checksum, _, layers) = split_record(&text);
         let expected = match Crc::parse_stored(checksum) {
@@ -203,10 +235,8 @@ impl Valkey {
             Ok(expected) => expected,
             Err(error) => return Ok(Outcome::Mismatch(record, error)),
         };
-        if let Some(sums) = layers {
-            destination.expect_layers(StoredLayers { sums, is_intact: None });
-        }
-        let mut writer = match destination.accept(size) {
+        let found = Record::from_stored(size, expected, Some(layers));
+        let mut writer = match destination.accept(&found, None) {
             Ok(sink) => sink.writer(0..size),
             Err(error) => return Ok(Outcome::Done(Err(error))),
         };
@@ -220,42 +250,72 @@ impl Valkey {
         Ok(match (writer.finish().await, expected.map_or(Ok(()), |expected| crc.check(expected))) {
             (Err(error), _) => Outcome::Done(Err(error)),
             (_, Err(error)) => Outcome::Mismatch(record, error),
-            _ => Outcome::Done(self.checks.count(expected.is_some()).map(|()| size)),
+            _ => Outcome::Done(self.checks.count(expected.is_some()).map(|()| found)),
         })
     }
 
     async fn receive_exists(&self, connection: &mut Connection, command: &Command) -> Result<Outcome> {
         let (size, ttl) = (command.reply(connection).await?, command.reply(connection).await?);
-        command.reply(connection).await?;
+        let (has_record, layers) = match command.reply(connection).await? {
+            Value::Array(record) => match &record[..] {
+                [Value::Bulk(record)] => (true, Some(split_record(&String::from_utf8_lossy(record)).2.to_owned())),
+                _ => (false, None),
+            },
+            touched => (touched != Value::Integer(0), None),
+        };
         let record_ttl = if self.checks.is_required { Some(command.reply(connection).await?) } else { None };
         let (size, ttl) = match (size, ttl) {
             (Value::Integer(size @ 0..), Value::Integer(ttl)) => (size as u64, ttl),
             (Value::Integer(0..), other) | (other, _) => return refused(other),
         };
+        let found = Outcome::Done(Ok(Record::from_stored(size, None, layers.as_deref())));
         Ok(match record_ttl {
             _ if ttl == MISSING => Outcome::Done(Err(missing())),
             // STRLEN also gives 0 for a missing key, and a put may have come between the two commands.
             _ if size == 0 && !command.is_repeat => Outcome::Again,
-            None => Outcome::Done(Ok(size)),
-            Some(Value::Integer(record_ttl)) if expire_together(ttl, record_ttl) => Outcome::Done(Ok(size)),
+            _ if !has_record && self.has_lost_record(ttl) => Outcome::Done(Err(lost_record())),
+            None => found,
+            Some(Value::Integer(record_ttl)) if expire_together(ttl, record_ttl) => found,
             // A hit would fail every get, and never be stored again.
             Some(_) => Outcome::Done(Err(Status::NotFound.error("it has no checksum, and require_checksum is set"))),
         })
     }
-}
 
-/// Has the server refuse the next transaction if the key appears. Gives an outcome unless it is missing now.
-async fn watch_missing(connection: &mut Connection, command: &Command) -> Result<Option<Outcome>> {
-    command.queue(connection, &[b"WATCH", command.keys().0]);
-    command.queue(connection, &[b"EXISTS", command.keys().0]);
-    connection.send().await?;
-    let outcome = match (command.reply(connection).await?, command.reply(connection).await?) {
-        (Value::Status, Value::Integer(0)) => return Ok(None),
-        (Value::Status, Value::Integer(_)) => Outcome::Done(Err(Status::Conflict.error("it exists already"))),
-        (Value::Status, other) | (other, _) => refused(other)?,
-    };
-    connection.call(&[b"UNWATCH"]).await?;
-    Ok(Some(outcome))
+    /// Has the server refuse the next transaction if the key changes. Gives an outcome unless it is missing now, and
+    /// has not been deleted since `read_at`.
+    async fn watch_missing(
+        &self,
+        connection: &mut Connection,
+        command: &Command,
+        read_at: Option<Instant>,
+    ) -> Result<Option<Outcome>> {
+        let (chunk, record) = command.keys();
+        let words = [("WATCH", chunk), ("WATCH", record), ("PTTL", chunk), ("MGET", record), ("PTTL", record)];
+        words.iter().for_each(|(name, key)| command.queue(connection, &[name.as_bytes(), key]));
+        connection.send().await?;
+        let mut replies = Vec::new();
+        for _ in words {
+            replies.push(command.reply(connection).await?);
+        }
+        let conflict = |cause| Outcome::Done(Err(Status::Conflict.error(cause)));
+        let outcome = match &replies[..] {
+            [Value::Status, Value::Status, Value::Integer(ttl), Value::Array(record), Value::Integer(record_ttl)] => {
+                let is_tombstone = matches!(&record[..], [Value::Bulk(text)] if text == TOMBSTONE);
+                // An older tombstone would have expired. One more millisecond makes up for the server's rounding.
+                let left = Duration::from_millis(if is_tombstone { record_ttl.unsigned_abs() + 1 } else { 0 });
+                if *ttl != MISSING && !(record[..] == [Value::Nil] && self.has_lost_record(*ttl)) {
+                    conflict("it exists already")
+                } else if read_at.is_some_and(|read_at| read_at.elapsed() + left >= TOMBSTONE_TTL) {
+                    conflict("it was deleted meanwhile")
+                } else {
+                    return Ok(None);
+                }
+            }
+            _ => refused(replies.into_iter().find(|reply| matches!(reply, Value::Error(_))).ok_or_else(unexpected)?)?,
+        };
+        connection.call(&[b"UNWATCH"]).await?;
+        Ok(Some(outcome))
+    }
 }
 
 async fn receive_put(connection: &mut Connection, command: &Command, size: u64) -> Result<Outcome> {
@@ -272,9 +332,10 @@ async fn receive_put(connection: &mut Connection, command: &Command, size: u64) 
         }
     }
     match replies.into_iter().find(|reply| *reply != Value::Status).ok_or_else(unexpected)? {
-        Value::Array(results) if results.len() == 2 => {
-            results.into_iter().find(|result| *result != Value::Status).map_or(Ok(Outcome::Done(Ok(size))), refused)
-        }
+        Value::Array(results) if results.len() == 2 => results
+            .into_iter()
+            .find(|result| *result != Value::Status)
+            .map_or(Ok(Outcome::Done(Ok(Record::of_size(size)))), refused),
         Value::Nil => Ok(Outcome::Again),
         other => refused(other),
     }
@@ -316,4 +377,8 @@ fn refused(reply: Value) -> Result<Outcome> {
 
 fn missing() -> Error {
     Status::NotFound.error("no such chunk")
+}
+
+fn lost_record() -> Error {
+    Status::NotFound.error("the server has evicted its checksum")
 }

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use futures_util::future::{join_all, try_join_all};
 use tokio::time::sleep;
 
@@ -14,7 +15,7 @@ use super::errors::{code, refusal};
 use super::node::{Lane, Node};
 use super::slots::parse_redirect;
 use crate::chunks::breaker::Access;
-use crate::chunks::{Report, past_cutoff};
+use crate::chunks::{Record, Reporter};
 use crate::memory::FRAME;
 use crate::runtime::{Error, Job, Result, Retry, Status, in_parallel};
 
@@ -31,26 +32,19 @@ pub struct Dispatch {
     pub store: Arc<Valkey>,
     pub access: Access,
     pub job: Job,
-    pub report: Report,
+    pub reporter: Reporter,
 }
 
 /// Commands that may do better on another attempt, each with why this one failed.
 type Failed = Vec<(Command, Error)>;
 
 impl Dispatch {
-    pub async fn run(self, mut commands: Vec<Command>, probes_first: bool) -> Result<()> {
-        if probes_first && commands.len() > 1 {
-            let rest = commands.split_off(1);
-            self.run_together(std::mem::replace(&mut commands, rest)).await?;
-        }
-        self.run_together(commands).await
-    }
-
     /// Each server and lane has a window of its own, so that a slow one holds up no other.
-    async fn run_together(&self, commands: Vec<Command>) -> Result<()> {
+    pub async fn run(self, commands: Vec<Command>) -> Result<()> {
         let window = self.store.topology.options.max_connections;
         let queues = self.route(commands).map(|(node, lane, commands)| {
-            let run = move |pipeline| self.clone().run_pipeline(node.clone(), lane, pipeline);
+            let this = self.clone();
+            let run = move |pipeline| this.clone().run_pipeline(node.clone(), lane, pipeline);
             in_parallel(window, into_pipelines(commands, lane).into_iter().map(run), |()| {})
         });
         try_join_all(queues).await.map(drop)
@@ -67,10 +61,8 @@ impl Dispatch {
         queues.into_values()
     }
 
-    async fn run_pipeline(self, node: Arc<Node>, lane: Lane, commands: Vec<Command>) -> Result<()> {
-        let (needless, mut left): (Vec<_>, _) =
-            commands.into_iter().partition(|command| self.job.is_past_cutoff(command.index));
-        needless.iter().for_each(|command| (self.report)(command.index, Err(past_cutoff())));
+    async fn run_pipeline(self, node: Arc<Node>, lane: Lane, mut left: Vec<Command>) -> Result<()> {
+        left.retain(|command| !self.job.is_past_cutoff(command.index));
         if left.is_empty() {
             return Ok(());
         }
@@ -82,7 +74,10 @@ impl Dispatch {
                     failed.iter().for_each(|(command, own)| self.finish(command, Err(attempts.counted(own.clone()))));
                     return Err(error);
                 }
-                let commands = failed.into_iter().map(|(command, _)| Command { is_repeat: true, ..command }).collect();
+                let commands = failed
+                    .into_iter()
+                    .map(|(command, _)| Command { is_repeat: true, asks_expiry: true, ..command })
+                    .collect();
                 let again = self.route(commands).map(|(node, lane, commands)| self.attempt(node, lane, commands));
                 failed = join_all(again).await.into_iter().flatten().collect();
             }
@@ -108,6 +103,10 @@ impl Dispatch {
                 }
             }
             let _permit = node.lanes[lane as usize].acquire(self.job.priority(), 1).await;
+            self.before_reads(&mut waiting).await;
+            if waiting.is_empty() {
+                return Ok(());
+            }
             let talk =
                 async |connection: &mut Connection| self.exchange(&node, connection, &mut waiting, &mut failed).await;
             node.pool.with_connection(talk).await
@@ -128,6 +127,20 @@ impl Dispatch {
             self.fail(Command { asked: None, ..command }, error.clone(), &mut failed);
         }
         failed
+    }
+
+    /// Ends the gets whose destinations no longer want them.
+    async fn before_reads(&self, waiting: &mut VecDeque<Command>) {
+        let turns = waiting.iter().filter_map(|command| match &command.operation {
+            Operation::Get(destination) => {
+                Some(destination.before_read()?.map(|turn| Some((command.index, turn.err()?))))
+            }
+            _ => None,
+        });
+        let ended: BTreeMap<_, _> = join_all(turns.collect::<Vec<_>>()).await.into_iter().flatten().collect();
+        waiting.retain(|command| {
+            ended.get(&command.index).map(|error| self.finish(command, Err(error.clone()))).is_none()
+        });
     }
 
     /// Resolves when there is no more point in waiting for `node`: it answers no probe, or has lost `slot`.
@@ -227,10 +240,10 @@ impl Dispatch {
         if error.retry == Retry::Never { self.finish(&command, Err(error)) } else { failed.push((command, error)) }
     }
 
-    fn finish(&self, command: &Command, result: Result<u64>) {
+    fn finish(&self, command: &Command, result: Result<Record>) {
         let (operation, url) = (command.operation.name(), self.store.topology.options.scope.name());
         let named = |error: Error| error.context(format_args!("{operation} {url}/{}", command.names.chunk));
-        (self.report)(command.index, result.map_err(named));
+        self.reporter.report([(command.index, result.map_err(named))]);
     }
 }
 

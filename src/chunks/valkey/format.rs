@@ -13,6 +13,9 @@ use crate::runtime::fork::PerProcess;
 pub const RECORD_MARK: &str = "#ferry-crc";
 /// The expiry of a chunk that has no `ttl`: a hundred years.
 pub const LONGEST_TTL: Duration = Duration::from_secs(100 * 365 * 86400);
+/// What a delete in a tier leaves in the record's place, so that a fill which read the chunk earlier does not undo it.
+pub const TOMBSTONE: &[u8] = b"deleted";
+pub const TOMBSTONE_TTL: Duration = Duration::from_secs(120);
 /// Resharding moves the two keys one by one, which lets their expiries drift a little.
 const EXPIRY_DRIFT_MS: u64 = 1000;
 
@@ -47,18 +50,18 @@ impl KeyNames {
     }
 }
 
-/// `1:crc32c:<8 hex digits> <milliseconds since 1970>`, where 1 is the version, and then any checksums of layers.
+/// `1:crc32c:<8 hex digits> <milliseconds since 1970>`, where 1 is the version, and then any text of the layers.
 pub fn new_record((crc, layers): (Crc, Option<LayerSums>)) -> String {
     let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_millis();
     let layers = layers.and_then(|layers| layers.stored()).map(|layers| format!(" {layers}"));
     format!("{} {now}{}", crc.stored(), layers.unwrap_or_default())
 }
 
-/// The stored checksum, when it was written or else 0, and the checksums of the layers.
-pub fn split_record(record: &str) -> (&str, i64, Option<LayerSums>) {
+/// The stored checksum, when it was written or else 0, and the text of the layers.
+pub fn split_record(record: &str) -> (&str, i64, &str) {
     let mut fields = record.split(' ');
     let mut next = || fields.next().unwrap_or_default();
-    (next(), next().parse().unwrap_or(0), LayerSums::parse_stored(next()))
+    (next(), next().parse().unwrap_or(0), next())
 }
 
 /// Whether the record was written with the chunk, by the replies to `PTTL` for each.

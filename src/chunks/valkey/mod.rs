@@ -16,6 +16,8 @@ mod topology;
 mod url;
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -29,7 +31,7 @@ use self::node::NodeOptions;
 use self::topology::Topology;
 pub use self::url::{SCHEMES, ValkeyUrl};
 use super::breaker::Access;
-use super::{Batch, Checks, ChunkStore, Destination, Item, PutMode};
+use super::{Batch, Checks, ChunkStore, Destination, Item, Lookup, Medium, PutMode, Results};
 use crate::memory::Source;
 use crate::runtime::metrics::Counter;
 use crate::runtime::{Error, Job, Options, Result, RetryPolicy, Scope};
@@ -43,6 +45,10 @@ pub struct Valkey {
     key_prefix: String,
     /// In digits, as it is sent.
     ttl_ms: String,
+    ttl: Option<Duration>,
+    is_tier: bool,
+    /// A chunk has come without its record, so gets ask for the expiry too, which tells who wrote it.
+    has_seen_bare: AtomicBool,
     checks: Checks,
     retries: RetryPolicy,
     identity: String,
@@ -52,10 +58,10 @@ pub struct Valkey {
 }
 
 impl Valkey {
-    pub fn open(scope: &Arc<Scope>, url: &ValkeyUrl, options: &mut Options) -> Result<Self> {
+    pub fn open(scope: &Arc<Scope>, url: &ValkeyUrl, is_tier: bool, options: &mut Options) -> Result<Self> {
         let key_prefix = options.text("key_prefix").unwrap_or_default();
-        let ttl = options.limit("ttl", None)?.map_or(LONGEST_TTL, |ttl| ttl.min(LONGEST_TTL));
-        if ttl < Duration::from_millis(1) {
+        let ttl = options.limit("ttl", None)?.map(|ttl| ttl.min(LONGEST_TTL));
+        if ttl.is_some_and(|ttl| ttl < Duration::from_millis(1)) {
             return Err(Error::invalid("option ttl must be at least 1ms, or none"));
         }
         let mut hosts = url.hosts.clone();
@@ -65,7 +71,10 @@ impl Valkey {
             |kind| metrics.counter("ferry_valkey_redirects_total", "Keys sent to another server.", &[("kind", kind)]);
         Ok(Self {
             topology: Topology::new(NodeOptions::new(scope, url, &key_prefix, options)?, &url.hosts)?,
-            ttl_ms: ttl.as_millis().to_string(),
+            ttl_ms: ttl.unwrap_or(LONGEST_TTL).as_millis().to_string(),
+            ttl,
+            is_tier,
+            has_seen_bare: AtomicBool::new(false),
             checks: Checks::new(scope, options)?,
             retries: RetryPolicy::new(scope, options, Some(REDIRECTIONS))?,
             identity: format!("valkey://{}/{}\0{key_prefix}", hosts.join(","), url.db),
@@ -75,48 +84,54 @@ impl Valkey {
         })
     }
 
-    async fn run<T>(
+    /// Whether a chunk that has no record, and this reply to `PTTL`, is one that Ferry wrote and can no longer verify.
+    fn has_lost_record(&self, ttl_ms: i64) -> bool {
+        let left = u64::try_from(ttl_ms).map(Duration::from_millis);
+        let is_ours = |left| left > LONGEST_TTL / 2 || self.ttl.is_some_and(|ttl| left <= ttl);
+        self.checks.verify && (self.is_tier || left.is_ok_and(is_ours))
+    }
+
+    fn run<T: Send + 'static>(
         self: Arc<Self>,
         access: Access,
         batch: Batch<T>,
-        operation: impl Fn(T) -> Operation,
-    ) -> Result<()> {
-        let Batch { items, job, report, probes_first, .. } = batch;
-        let mut commands = Vec::with_capacity(items.len());
-        for Item { index, key, data } in items {
-            let names = KeyNames::new([&*self.key_prefix, &key].concat());
-            if names.chunk.contains(RECORD_MARK) {
-                report(
-                    index,
-                    Err(Error::invalid(format!("a key must not hold '{RECORD_MARK}', which marks checksums"))),
-                );
-            } else {
-                commands.push(Command { index, names, operation: operation(data), asked: None, is_repeat: false });
+        operation: impl Fn(T) -> Operation + Send + 'static,
+    ) -> Results {
+        batch.reporting(move |Batch { items, job, .. }, reporter| async move {
+            let (mut commands, asks_expiry) = (Vec::with_capacity(items.len()), self.has_seen_bare.load(Relaxed));
+            for Item { index, key, data } in items {
+                let (names, operation) = (KeyNames::new([&*self.key_prefix, &key].concat()), operation(data));
+                if names.chunk.contains(RECORD_MARK) {
+                    let error = Error::invalid(format!("a key must not hold '{RECORD_MARK}', which marks checksums"));
+                    reporter.report([(index, Err(error))]);
+                } else {
+                    commands.push(Command { index, names, operation, asked: None, is_repeat: false, asks_expiry });
+                }
             }
-        }
-        if !commands.is_empty() {
-            self.topology.prepare().await;
-        }
-        Dispatch { store: self, access, job, report }.run(commands, probes_first).await
+            if !commands.is_empty() {
+                self.topology.prepare().await;
+            }
+            Dispatch { store: self, access, job, reporter }.run(commands).await
+        })
     }
 }
 
 #[async_trait]
 impl ChunkStore for Valkey {
-    async fn get(self: Arc<Self>, batch: Batch<Arc<dyn Destination>>) -> Result<()> {
-        self.run(Access::Read, batch, Operation::Get).await
+    fn get(self: Arc<Self>, batch: Batch<Arc<dyn Destination>>) -> Results {
+        self.run(Access::Read, batch, Operation::Get)
     }
 
-    async fn put(self: Arc<Self>, batch: Batch<Arc<dyn Source>>, mode: PutMode) -> Result<()> {
-        self.run(Access::Write, batch, |source| Operation::Put(source, mode)).await
+    fn put(self: Arc<Self>, batch: Batch<Arc<dyn Source>>, mode: PutMode) -> Results {
+        self.run(Access::Write, batch, move |source| Operation::Put(source, mode))
     }
 
-    async fn exists(self: Arc<Self>, batch: Batch<()>) -> Result<()> {
-        self.run(Access::Read, batch, |()| Operation::Exists).await
+    fn exists(self: Arc<Self>, batch: Batch<()>, lookup: Lookup) -> Results {
+        self.run(Access::Read, batch, move |()| Operation::Exists(lookup))
     }
 
-    async fn delete(self: Arc<Self>, batch: Batch<()>) -> Result<()> {
-        self.run(Access::Write, batch, |()| Operation::Delete).await
+    fn delete(self: Arc<Self>, batch: Batch<()>) -> Results {
+        self.run(Access::Write, batch, |()| Operation::Delete)
     }
 
     async fn list(&self, list: &List, job: &Job) -> Result<Page> {
@@ -142,5 +157,13 @@ impl ChunkStore for Valkey {
 
     fn identity(&self) -> String {
         self.identity.clone()
+    }
+
+    fn medium(&self) -> Medium {
+        Medium::Valkey
+    }
+
+    fn can_name(&self, key: &str) -> bool {
+        !key.contains(RECORD_MARK)
     }
 }

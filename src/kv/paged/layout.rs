@@ -1,6 +1,7 @@
 //! An engine's paged KV cache, and where a prompt's chunks are in it.
 
-use crate::memory::{Layering, Spans};
+use crate::chunks::Record;
+use crate::memory::{Dtype, Layering, SliceLayout, Spans};
 use crate::runtime::{Error, Result};
 
 const MAX_LAYERS: usize = 4096;
@@ -9,6 +10,7 @@ const MAX_LAYERS: usize = 4096;
 pub struct Layout {
     pub memory: u32,
     pub layering: Layering,
+    pub dtype: Option<Dtype>,
     /// Of block 0, by plane and then by layer.
     pub bases: Vec<u64>,
     pub block_count: u64,
@@ -36,7 +38,7 @@ pub fn check_layering(planes: u32, layers: u32) -> Result<Layering> {
             "planes is {planes} and layers is {layers}, but must be 1 or 2, and 1 to {MAX_LAYERS}"
         )));
     }
-    Ok(Layering { planes, layers })
+    Ok(Layering { planes, layers, slices: None })
 }
 
 impl Layout {
@@ -97,7 +99,7 @@ impl Prompt {
     ///
     /// # Safety
     /// The layout's memory must stay valid until the request that this is given to is complete.
-    pub unsafe fn new(layout: Layout, blocks: &[u32], chunks: usize) -> Result<Self> {
+    pub unsafe fn new(mut layout: Layout, blocks: &[u32], chunks: usize) -> Result<Self> {
         let (block_bytes, blocks_per_chunk) =
             (layout.block_bytes()?, (layout.chunk_tokens / layout.block_tokens) as usize);
         let needed = chunks * blocks_per_chunk;
@@ -112,10 +114,14 @@ impl Prompt {
                 layout.block_count
             )));
         }
+        let Layout { chunk_tokens: tokens, heads, head_bytes, dtype, .. } = layout;
+        let head_tokens = if heads == 1 || layout.head_stride == head_bytes { 1 } else { layout.block_tokens };
+        layout.layering.slices = Some(SliceLayout { tokens, heads, head_bytes, head_tokens, dtype });
         Ok(Self { layout, block_bytes, blocks, blocks_per_chunk })
     }
 
-    /// For a restore: where two blocks share memory, one would be written over after it has been announced.
+    /// Where two blocks share memory, a restore would write over one after it has been announced. An offload would store
+    /// garbage, such as the null block that a sliding window leaves in a table.
     pub fn check_distinct(&self) -> Result<()> {
         let (mut blocks, mut bases) = (self.blocks.clone(), self.layout.bases.clone());
         blocks.sort_unstable();
@@ -138,6 +144,23 @@ impl Prompt {
 
     pub fn slice_len(&self) -> u64 {
         self.block_bytes * self.blocks_per_chunk as u64
+    }
+
+    pub fn chunk_bytes(&self) -> u64 {
+        self.slice_len() * self.layout.bases.len() as u64
+    }
+
+    /// `SizeMismatch` if a stored chunk cannot go into these blocks, because of its size or of its layout.
+    pub fn check_fit(&self, record: &Record) -> Result<()> {
+        let misfit = || Error::size_mismatch(record.size, self.chunk_bytes());
+        match record.layering() {
+            _ if record.size != self.chunk_bytes() => Err(misfit()),
+            Some(stored) if stored.contradicts(self.layering()) => Err(Error {
+                message: format!("it was stored as [{stored}], but this cache has [{}]", self.layering()),
+                ..misfit()
+            }),
+            _ => Ok(()),
+        }
     }
 
     /// For each plane of each layer, one span around all the blocks. It is for checking the memory, not for copying.

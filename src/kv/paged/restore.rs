@@ -3,24 +3,23 @@
 //! The engine reads an announced layer, and computes into the blocks of the chunks that are not good, while the rest
 //! arrives. So a verified layer is never written again, and a chunk is called bad only once nothing can write to it.
 
-use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
+use super::Prompt;
 use super::announce::Announcer;
-use crate::memory::{Buffer, Layering, Shift, Sink, Writer};
-use crate::runtime::Result;
+use crate::memory::{Buffer, Layering, ReadyBuffers, Shift, Sink, Writer};
 
 #[derive(Default)]
 struct State {
     /// By chunk.
-    buffers: Vec<Buffer>,
     is_whole: Vec<bool>,
     /// By chunk and then layer, the checksum of each layer that is in place and verified.
-    verified: Vec<Option<u32>>,
+    verified: Vec<Vec<Option<u32>>>,
     /// The chunks from this one on have been given up, and nothing writes to them any more.
     good: usize,
     /// The next to announce, and how many leading chunks have it.
@@ -29,11 +28,15 @@ struct State {
 }
 
 pub struct Restore {
+    pub prompt: Prompt,
     pub layering: Layering,
     pub slice_len: u64,
     /// By `slice_len`.
     pub shift: Shift,
     announcer: Arc<Announcer>,
+    ready: OnceLock<ReadyBuffers>,
+    /// By chunk. One has thousands of spans, which are listed only when its first byte comes.
+    buffers: Vec<OnceLock<Buffer>>,
     state: Mutex<State>,
     /// No writer is made for this chunk or a later one.
     first_failure: AtomicUsize,
@@ -41,46 +44,66 @@ pub struct Restore {
 }
 
 impl Restore {
-    pub fn new(layering: Layering, slice_len: u64, announcer: Arc<Announcer>) -> Arc<Self> {
-        let (shift, (state, has_failed)) = (Shift::by(slice_len), Default::default());
-        Arc::new(Self { layering, slice_len, shift, announcer, state, first_failure: usize::MAX.into(), has_failed })
+    pub fn new(prompt: Prompt, chunks: usize, announcer: Arc<Announcer>) -> Arc<Self> {
+        let state = State {
+            is_whole: vec![false; chunks],
+            verified: vec![Vec::new(); chunks],
+            good: chunks,
+            ..State::default()
+        };
+        Arc::new(Self {
+            layering: prompt.layering(),
+            slice_len: prompt.slice_len(),
+            shift: Shift::by(prompt.slice_len()),
+            prompt,
+            announcer,
+            ready: OnceLock::new(),
+            buffers: vec![OnceLock::new(); chunks],
+            state: Mutex::new(state),
+            first_failure: usize::MAX.into(),
+            has_failed: Notify::new(),
+        })
     }
 
-    pub fn begin(&self, buffers: Vec<Buffer>) {
-        let (good, layers) = (buffers.len(), self.layering.layers);
-        *self.state.lock() = State {
-            buffers,
-            is_whole: vec![false; good],
-            verified: vec![None; good * layers],
-            good,
-            layer: 0,
-            having: 0,
-        };
+    pub fn begin(&self, buffers: ReadyBuffers) {
+        let _ = self.ready.set(buffers);
     }
 
     /// `None` if the chunk has been given up.
     pub fn writer(&self, chunk: usize, range: std::ops::Range<u64>) -> Option<Box<dyn Writer>> {
-        let state = self.state.lock();
-        (chunk < self.first_failure.load(SeqCst)).then(|| state.buffers[chunk].writer(range))
+        let is_wanted = || chunk < self.first_failure.load(SeqCst);
+        let ready = self.ready.get().filter(|_| is_wanted())?;
+        let buffer = self.buffers[chunk].get_or_init(|| ready.buffer(self.prompt.spans(chunk)));
+        let _not_settling = self.state.lock();
+        is_wanted().then(|| buffer.writer(range))
     }
 
     /// Waits until a chunk has no writer and no GPU copy.
     pub async fn settled(&self, chunk: usize) {
-        while self.state.lock().buffers[chunk].is_shared() {
-            Buffer::pause().await;
+        // A writer that was being made exists by now.
+        drop(self.state.lock());
+        if let Some(buffer) = self.buffers[chunk].get() {
+            buffer.unshared().await;
         }
     }
 
     pub fn verified(&self, chunk: usize, layer: usize) -> Option<u32> {
-        self.state.lock().verified[chunk * self.layering.layers + layer]
+        *self.state.lock().verified[chunk].get(layer)?
+    }
+
+    pub fn has_verified_any(&self, chunk: usize) -> bool {
+        !self.state.lock().verified[chunk].is_empty()
     }
 
     pub fn mark_verified(&self, chunk: usize, layer: usize, crc: u32) {
-        self.update(|state| state.verified[chunk * self.layering.layers + layer] = Some(crc));
+        self.update(|state| {
+            state.verified[chunk].resize(self.layering.layers, None);
+            state.verified[chunk][layer] = Some(crc);
+        });
     }
 
-    pub fn record(&self, chunk: usize, result: &Result<u64>) {
-        if result.is_ok() {
+    pub fn record(&self, chunk: usize, is_ok: bool) {
+        if is_ok {
             return self.update(|state| state.is_whole[chunk] = true);
         }
         if self.first_failure.fetch_min(chunk, SeqCst) > chunk {
@@ -107,7 +130,7 @@ impl Restore {
             // The last layer waits for each chunk's result, so that it agrees with the request's.
             let has = |chunk: &usize| {
                 state.is_whole[*chunk]
-                    || (state.layer + 1 < layers && state.verified[chunk * layers + state.layer].is_some())
+                    || (state.layer + 1 < layers && matches!(state.verified[*chunk].get(state.layer), Some(Some(_))))
             };
             state.having += (state.having..state.good).take_while(has).count();
             if state.having < state.good {
@@ -122,12 +145,12 @@ impl Restore {
 /// However the get has ended, every layer is announced. The request completes after that.
 impl Drop for Restore {
     fn drop(&mut self) {
-        let (State { buffers, is_whole, layer, .. }, layers) =
-            (std::mem::take(self.state.get_mut()), self.layering.layers);
+        let (State { is_whole, layer, .. }, buffers, layers) =
+            (std::mem::take(self.state.get_mut()), std::mem::take(&mut self.buffers), self.layering.layers);
         let (announcer, good) = (self.announcer.clone(), is_whole.iter().take_while(|is_whole| **is_whole).count());
         if layer < layers {
             self.announcer.job.guard().clone().spawn(async move {
-                for buffer in &buffers[good..] {
+                for buffer in buffers[good..].iter().filter_map(OnceLock::get) {
                     buffer.unshared().await;
                 }
                 (layer..layers).for_each(|_| announcer.announce_next(good));

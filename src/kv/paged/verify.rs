@@ -8,47 +8,46 @@ use bytes::Bytes;
 use parking_lot::Mutex;
 
 use super::restore::Restore;
-use crate::chunks::{Destination, StoredLayers, past_cutoff};
-use crate::memory::{Buffer, Crc, Layering, Shift, Sink, Writer};
-use crate::runtime::{Error, Result, Status};
+use crate::chunks::{Destination, IsIntact, Record, past_cutoff};
+use crate::memory::{Buffer, Crc, Landing, Layering, Shift, Sink, Writer};
+use crate::runtime::{Result, Status};
 
 pub struct LayeredChunk {
     restore: Arc<Restore>,
     index: usize,
-    /// For the attempt that is about to begin.
-    stored: Mutex<Option<StoredLayers>>,
     /// Each attempt has a clone. Between two slices it holds no writer, but may yet make one.
     attempts: Arc<()>,
 }
 
 impl LayeredChunk {
     pub fn new(restore: Arc<Restore>, index: usize) -> Self {
-        Self { restore, index, stored: Mutex::default(), attempts: Arc::default() }
+        Self { restore, index, attempts: Arc::default() }
     }
 }
 
 #[async_trait]
 impl Destination for LayeredChunk {
     fn room(&self) -> u64 {
-        let Layering { planes, layers } = self.restore.layering;
-        self.restore.slice_len * (planes * layers) as u64
+        self.restore.prompt.chunk_bytes()
     }
 
     fn layering(&self) -> Option<Layering> {
         Some(self.restore.layering)
     }
 
-    fn expect_layers(&self, stored: StoredLayers) {
-        *self.stored.lock() = Some(stored).filter(|stored| stored.sums.layering() == self.restore.layering);
-    }
-
-    fn accept(&self, size: u64) -> Result<Arc<dyn Sink>> {
-        let (stored, restore) = (self.stored.lock().take(), self.restore.clone());
-        if size != self.room() {
-            return Err(Error::size_mismatch(size, self.room()));
-        }
-        let (layers, _counted) = (Mutex::new(vec![(0, 0); restore.layering.layers]), self.attempts.clone());
-        Ok(Arc::new(AttemptSink(Arc::new(Attempt { restore, index: self.index, stored, layers, _counted }))))
+    fn accept(&self, record: &Record, is_intact: Option<IsIntact>) -> Result<Arc<dyn Sink>> {
+        let (restore, Layering { planes, layers, .. }) = (self.restore.clone(), self.restore.layering);
+        restore.prompt.check_fit(record)?;
+        let sums = record.layers.as_ref().filter(|sums| (sums.layering.planes, sums.crcs.len()) == (planes, layers));
+        Ok(Arc::new(AttemptSink(Arc::new(Attempt {
+            index: self.index,
+            stored: sums.map(|sums| sums.crcs.clone()),
+            is_intact,
+            writes_all: !restore.has_verified_any(self.index),
+            layers: Mutex::new(vec![(0, 0); layers]),
+            _counted: self.attempts.clone(),
+            restore,
+        }))))
     }
 
     async fn settled(&self) {
@@ -63,7 +62,11 @@ impl Destination for LayeredChunk {
 struct Attempt {
     restore: Arc<Restore>,
     index: usize,
-    stored: Option<StoredLayers>,
+    /// The checksums of the layers.
+    stored: Option<Vec<u32>>,
+    is_intact: Option<IsIntact>,
+    /// No earlier attempt has a layer in place.
+    writes_all: bool,
     /// For each layer, how many bytes are in place, and what they add to its checksum.
     layers: Mutex<Vec<(u64, u32)>>,
     _counted: Arc<()>,
@@ -103,9 +106,7 @@ impl Attempt {
                 );
             }
             // One that does not match is left to the chunk's own checksum.
-            (None, Some(stored))
-                if stored.sums.crcs[layer] == crc && stored.is_intact.as_ref().is_none_or(|check| check()) =>
-            {
+            (None, Some(stored)) if stored[layer] == crc && self.is_intact.as_ref().is_none_or(|check| check()) => {
                 self.restore.mark_verified(self.index, layer, crc);
             }
             _ => {}
@@ -182,5 +183,10 @@ impl Writer for LayerWriter {
             self.attempt.add(piece.range, crc.value ^ before)?;
         }
         Ok(())
+    }
+
+    fn landing(&self) -> Option<Landing> {
+        let Attempt { restore, index, writes_all, .. } = &*self.attempt;
+        writes_all.then(|| restore.writer(*index, self.left.clone())?.landing())?
     }
 }

@@ -15,7 +15,7 @@ use rusoto_core::{ByteStream, Region, RusotoError};
 use rusoto_s3::S3Client;
 
 use super::bucket::Outgoing;
-use super::get::CHECKSUM_HEADER;
+use super::get::{CHECKSUM_HEADER, LAYERS_HEADER};
 use super::service::Service;
 use super::{failure, malformed};
 use crate::runtime::{Error, Result};
@@ -26,7 +26,7 @@ const MAX_XML: usize = 16 << 20;
 /// Some servers say nothing while they join or copy a large object.
 const ASSEMBLY_TIME: Duration = Duration::from_secs(120);
 /// rusoto unwraps the headers that it parses, so it gets only those that we use.
-const PASSED_HEADERS: [&str; 4] = ["content-length", "etag", "last-modified", CHECKSUM_HEADER];
+const PASSED_HEADERS: [&str; 5] = ["content-length", "etag", "last-modified", CHECKSUM_HEADER, LAYERS_HEADER];
 
 pub struct S3Call {
     service: Arc<Service>,

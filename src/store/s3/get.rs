@@ -13,6 +13,7 @@ use crate::runtime::{Error, Result};
 use crate::store::{Body, Meta, Payload, Reply};
 
 pub const CHECKSUM_HEADER: &str = "x-amz-meta-ferry-crc";
+pub const LAYERS_HEADER: &str = "x-amz-meta-ferry-layers";
 
 pub async fn get(service: &Service, path: &str, range: Option<&Range<u64>>, version: Option<&str>) -> Result<Reply> {
     let range = range.map(|range| (RANGE, format!("bytes={}-{}", range.start, range.end - 1)));
@@ -32,6 +33,6 @@ pub async fn get(service: &Service, path: &str, range: Option<&Range<u64>>, vers
     let (range, size) = extent(content_range.as_deref(), text(&CONTENT_LENGTH).and_then(|len| len.parse().ok()))?;
     let checksum = text(&const { HeaderName::from_static(CHECKSUM_HEADER) }).map(Into::into);
     let meta = describe(size, text(&ETAG).map(Into::into), text(&LAST_MODIFIED).as_deref(), checksum);
-    let layers = text(&const { HeaderName::from_static("x-amz-meta-ferry-layers") }).map(Into::into);
+    let layers = text(&const { HeaderName::from_static(LAYERS_HEADER) }).map(Into::into);
     Ok(Reply { meta: Meta { layers, ..meta }, range, body: Body::Http(body.into()) })
 }

@@ -88,8 +88,10 @@ impl Store for S3 {
     async fn head(&self, path: &str) -> Result<Meta> {
         let request = HeadObjectRequest { key: path.to_owned(), ..Default::default() };
         let reply = S3Call::new(&self.0).run(async |s3| s3.head_object(request).await).await?;
-        let checksum = reply.metadata.and_then(|mut metadata| metadata.remove(CHECKSUM_NAME));
-        Ok(describe(extent(None, reply.content_length)?.1, reply.e_tag, reply.last_modified.as_deref(), checksum))
+        let mut metadata = reply.metadata.unwrap_or_default();
+        let (size, [checksum, layers]) =
+            (extent(None, reply.content_length)?.1, [CHECKSUM_NAME, LAYERS_NAME].map(|name| metadata.remove(name)));
+        Ok(Meta { layers, ..describe(size, reply.e_tag, reply.last_modified.as_deref(), checksum) })
     }
 
     async fn put(&self, path: &str, payload: Payload, put: &Put) -> Result<String> {

@@ -10,6 +10,9 @@ use crate::chunks::Verdict;
 use crate::chunks::cache::file::{CacheFile, Word};
 use crate::chunks::cache::format::{HAS_ABANDONED, Region};
 
+/// In the low bits of a verdict.
+const NOT_SHARED: u64 = 2;
+
 /// An entry and its pages, which nobody takes while this lives. Dropping it abandons them unless they were published.
 pub struct Reservation {
     pub file: Arc<CacheFile>,
@@ -34,9 +37,19 @@ impl Reservation {
         Some(own)
     }
 
-    /// Tells those who wait for this claim why it will not be published.
-    pub fn announce(&self, verdict: Verdict) {
-        self.file.verdict_word(&self.entry).set(verdict_value(&self.entry, verdict));
+    /// Tells it from every other. Those who wait see it as their entry's `created`.
+    pub fn number(&self) -> u64 {
+        self.entry.record.created
+    }
+
+    /// Tells those who wait for this claim to fetch for themselves.
+    pub fn stop_sharing(&self) {
+        self.file.verdict_word(&self.entry).set(self.entry.record.created << 2 | NOT_SHARED);
+    }
+
+    /// Lets another claim the key, unless this has been published. Its pages stay its own.
+    pub fn withdraw(&self) {
+        self.current().inspect(|entry| self.file.unlink(entry));
     }
 }
 
@@ -51,10 +64,6 @@ impl Drop for Reservation {
             self.file.words(Region::Header)[HAS_ABANDONED].set(1);
         }
     }
-}
-
-fn verdict_value(claim: &Entry, verdict: Verdict) -> u64 {
-    claim.record.created << 2 | verdict as u64
 }
 
 /// What has become of another's claim.
@@ -79,10 +88,10 @@ impl CacheFile {
 
     pub fn holder(&self, claim: &Entry) -> Holder {
         let stands = self.find_claim(claim.record.hash).is_some_and(|now| now.record.created == claim.record.created);
-        let announced = |verdict: &Verdict| self.verdict_word(claim).get() == verdict_value(claim, *verdict);
-        match ([Verdict::Missing, Verdict::NotShared].into_iter().find(announced), self.entry_words(claim.id)) {
-            (Some(verdict), _) => Holder::Done(verdict),
-            (None, Some(words)) if stands => Holder::Working { heartbeat: words[LAST_USED].get() },
+        let verdict = self.verdict_word(claim).get() ^ claim.record.created << 2;
+        match self.entry_words(claim.id) {
+            _ if (1..=NOT_SHARED).contains(&verdict) => Holder::Done(Verdict::NotShared),
+            Some(words) if stands => Holder::Working { heartbeat: words[LAST_USED].get() },
             _ => Holder::Done(Verdict::LookAgain),
         }
     }

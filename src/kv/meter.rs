@@ -1,11 +1,9 @@
 //! What each tier, and the store behind them, has been asked and how it answered.
 
-use std::sync::Arc;
-
-use tokio::time::Instant;
+use std::time::Duration;
 
 use crate::runtime::metrics::{Counter, Histogram};
-use crate::runtime::{Result, Scope, Status};
+use crate::runtime::{Error, Scope, Status};
 
 #[derive(Clone, Copy)]
 pub enum Access {
@@ -27,15 +25,8 @@ struct Series {
 /// By `Access`.
 pub struct Meter([Series; 5]);
 
-/// One call that is under way.
-pub struct Reading {
-    meter: Arc<Meter>,
-    access: Access,
-    began: Instant,
-}
-
 impl Meter {
-    pub fn new(scope: &Scope, tier: &str) -> Arc<Self> {
+    pub fn new(scope: &Scope, tier: &str) -> Self {
         let metrics = &scope.runtime().metrics;
         let series = |operation| {
             let labels = [("tier", tier), ("operation", operation)];
@@ -61,33 +52,21 @@ impl Meter {
                 seconds: seconds.with_label_values(&[tier, operation]),
             }
         };
-        Arc::new(Self(["get", "exists", "put", "delete", "fill"].map(series)))
+        Self(["get", "exists", "put", "delete", "fill"].map(series))
     }
 
-    pub fn begin(self: &Arc<Self>, access: Access) -> Reading {
-        Reading { meter: self.clone(), access, began: Instant::now() }
-    }
-}
-
-impl Reading {
-    /// True if the result is an error of the store's.
-    pub fn record(&self, result: &Result<u64>) -> bool {
-        let Series { results: [ok, miss, error], bytes, seconds } = &self.meter.0[self.access as usize];
-        let status = result.as_ref().map_or_else(|error| error.status, |_| Status::Ok);
-        if status == Status::Cancelled {
-            return false;
-        }
-        seconds.observe(self.began.elapsed().as_secs_f64());
-        bytes.inc_by(*result.as_ref().unwrap_or(&0));
-        let is_miss = matches!(status, Status::NotFound | Status::Conflict | Status::SizeMismatch);
-        if status == Status::Ok {
-            ok
-        } else if is_miss {
-            miss
-        } else {
-            error
-        }
-        .inc();
-        status != Status::Ok && !is_miss
+    /// Gives the error, if it is a fault of the store's.
+    pub fn record<'a>(&self, access: Access, took: Duration, result: Result<u64, &'a Error>) -> Option<&'a Error> {
+        let Series { results: [ok, miss, failed], bytes, seconds } = &self.0[access as usize];
+        let (counter, fault) = match result.map_err(|error| error.status) {
+            Ok(_) => (ok, None),
+            Err(Status::Cancelled) => return None,
+            Err(Status::NotFound | Status::Conflict | Status::SizeMismatch) => (miss, None),
+            Err(_) => (failed, result.err()),
+        };
+        counter.inc();
+        seconds.observe(took.as_secs_f64());
+        bytes.inc_by(result.unwrap_or(0));
+        fault
     }
 }

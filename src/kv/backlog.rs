@@ -5,20 +5,21 @@
 //! work on any kind of tier, and end with the process.
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::time::Duration;
 
-use async_trait::async_trait;
 use bytes::Bytes;
+use futures_util::StreamExt;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, Semaphore};
 use tokio::time::{Instant, sleep, timeout};
 
-use super::Tiered;
+use super::destinations::Allocated;
 use super::meter::Access;
-use super::staging::only_result;
-use crate::chunks::{Batch, ChunkStore, Destination, Item, PutMode, StoredLayers};
-use crate::memory::{Layering, Sink, Source, VecSink};
+use super::stack::Stack;
+use super::tier::Tier;
+use super::write::{Change, EVERY_LEVEL, Write};
+use crate::chunks::{Batch, ChunkStore, Destination, Item, PutMode};
 use crate::runtime::codes::FERRY_PRIORITY_PUT;
 use crate::runtime::metrics::{Counter, Gauge};
 use crate::runtime::units::KIB;
@@ -63,7 +64,8 @@ struct State {
 }
 
 pub struct Backlog {
-    tiered: Arc<Tiered>,
+    scope: Arc<Scope>,
+    front: Arc<Tier>,
     limit: u64,
     /// In KiB. Uploads take at most half of the runtime's memory budget, which leaves some for fills.
     memory_share: Semaphore,
@@ -77,10 +79,10 @@ pub struct Backlog {
 }
 
 /// Room in the backlog, for a put that is on its way into the tier.
-pub(super) struct Room(Arc<Backlog>, u64);
+pub struct Room(Arc<Backlog>, u64);
 
 /// Keeps uploads away from some keys.
-pub(super) struct Hold {
+pub struct Hold {
     backlog: Arc<Backlog>,
     keys: Vec<String>,
     /// The puts up to this one came before the change that holds it.
@@ -95,8 +97,8 @@ pub struct Flush {
 }
 
 impl Backlog {
-    pub(super) fn start(tiered: Arc<Tiered>, limit: u64) -> Result<Arc<Self>> {
-        let (scope, (state, has_work, progress)) = (tiered.scope.clone(), Default::default());
+    pub fn new(scope: &Arc<Scope>, front: &Arc<Tier>, limit: u64) -> Arc<Self> {
+        let (scope, front, (state, has_work, progress)) = (scope.clone(), front.clone(), Default::default());
         let metrics = &scope.runtime().metrics;
         let bytes = metrics.gauge(
             "ferry_kv_backlog_bytes",
@@ -108,17 +110,19 @@ impl Backlog {
         let lost =
             metrics.counter("ferry_kv_backlog_lost_total", "Completed puts that will never reach the last store.", &[]);
         let memory_share = Semaphore::new(memory_share(&scope) as usize);
-        let backlog = Arc::new(Self { tiered, limit, memory_share, state, has_work, progress, bytes, chunks, lost });
-        (0..UPLOADERS).try_for_each(|_| scope.spawn(backlog.clone().upload_all()))?;
-        scope.spawn(backlog.clone().keep_young())?;
-        Ok(backlog)
+        Arc::new(Self { scope, front, limit, memory_share, state, has_work, progress, bytes, chunks, lost })
     }
 
-    pub(super) fn has(&self, key: &str) -> bool {
+    pub fn start(self: &Arc<Self>, stack: &Arc<Stack>) -> Result<()> {
+        (0..UPLOADERS).try_for_each(|_| self.scope.spawn(self.clone().upload_all(stack.clone())))?;
+        self.scope.spawn(self.clone().keep_young(stack.clone()))
+    }
+
+    pub fn has(&self, key: &str) -> bool {
         self.state.lock().keys.get(key).is_some_and(|state| !state.puts.is_empty())
     }
 
-    pub(super) fn room_for(self: &Arc<Self>, size: u64) -> Option<Room> {
+    pub fn room_for(self: &Arc<Self>, size: u64) -> Option<Room> {
         let (mut state, weight) = (self.state.lock(), size.max(LEAST_WEIGHT));
         (state.weight + weight <= self.limit).then(|| {
             state.weight += weight;
@@ -127,14 +131,14 @@ impl Backlog {
     }
 
     /// Waits for the uploads of these keys that are under way.
-    pub(super) async fn hold(self: &Arc<Self>, keys: Vec<String>) -> Arc<Hold> {
+    pub async fn hold(self: &Arc<Self>, keys: Vec<String>) -> Hold {
         let hold = {
             let mut state = self.state.lock();
             keys.iter().for_each(|key| state.keys.entry(key.clone()).or_default().holds += 1);
             Hold { backlog: self.clone(), keys, last_put: state.last_put }
         };
         self.wait_until(|state| hold.keys.iter().all(|key| !state.keys[key].is_uploading)).await;
-        hold.into()
+        hold
     }
 
     pub fn flush(self: &Arc<Self>) -> Flush {
@@ -152,36 +156,34 @@ impl Backlog {
         }
     }
 
-    async fn keep_young(self: Arc<Self>) {
+    async fn keep_young(self: Arc<Self>, stack: Arc<Stack>) {
         let mut pause = REFRESH_INTERVAL;
-        // Counting down, so that no caller's request has the same number.
-        for request in (0..u64::MAX).rev() {
+        loop {
             self.wait_until(|state| !state.puts.is_empty()).await;
             sleep(pause).await;
-            let Ok(guard) = self.tiered.scope.enter() else { return };
+            let Ok(guard) = self.scope.enter() else { return };
             let (began, job) = (Instant::now(), Job::background(guard, FERRY_PRIORITY_PUT));
-            let item = |(index, put): (usize, &Put)| Item { index, key: put.item.key.clone(), data: () };
-            let items = self.state.lock().puts.values().enumerate().map(item).collect();
-            self.tiered.front.refresh(Batch::new(items, request, job, Arc::new(|_, _| {}))).await;
+            let names = self.state.lock().puts.values().map(|put| self.front.name_of(&put.item.key)).collect();
+            self.front.touch(names, stack.next_request(), &job).await;
             pause = REFRESH_INTERVAL.max(20 * began.elapsed().min(REFRESH_INTERVAL));
         }
     }
 
-    async fn upload_all(self: Arc<Self>) {
+    async fn upload_all(self: Arc<Self>, stack: Arc<Stack>) {
         let mut backoff = Backoff::new(Duration::from_millis(50), Duration::from_secs(2));
         loop {
             let Some((number, put)) = self.take_next() else {
                 self.has_work.notified().await;
                 continue;
             };
-            let limit = self.tiered.scope.default_timeout().unwrap_or(Duration::MAX);
-            let result = timeout(limit, self.upload(&put))
+            let limit = self.scope.default_timeout().unwrap_or(Duration::MAX);
+            let result = timeout(limit, self.upload(&stack, &put))
                 .await
                 .unwrap_or_else(|_| Err(Status::Timeout.error("its upload timed out")));
             let may_pass = |error: &&Error| {
                 matches!(error.status, Status::Unavailable | Status::Timeout | Status::Busy | Status::Closed)
             };
-            let trouble = result.as_ref().err().filter(may_pass).inspect(|error| self.tiered.scope.note_trouble(error));
+            let trouble = result.as_ref().err().filter(may_pass).inspect(|error| self.scope.note_trouble(error));
             self.update(
                 &put.item.key,
                 |key| key.is_uploading = false,
@@ -202,26 +204,23 @@ impl Backlog {
         key.puts.last().map(|newest| (*newest, puts[newest].clone()))
     }
 
-    async fn upload(&self, Put { item: Item { index, key, data: size }, request }: &Put) -> Result<()> {
-        let (Tiered { scope, front, .. }, staged) =
-            (&*self.tiered, Arc::new(ReadBack(VecSink::default(), *size, OnceLock::new())));
+    async fn upload(&self, stack: &Stack, Put { item: Item { index, key, data: size }, request }: &Put) -> Result<()> {
+        let (Self { scope, front, .. }, staged) = (self, Allocated::new(*size));
         let _share = self.memory_share.acquire_many(size.div_ceil(KIB).min(memory_share(scope)) as u32).await;
         let _memory = scope.runtime().memory.acquire(FERRY_PRIORITY_PUT, *size).await;
-        let job = Job::background(scope.enter()?, FERRY_PRIORITY_PUT);
-        let items = vec![Item { index: *index, key: key.clone(), data: staged.clone() as Arc<dyn Destination> }];
-        let get = Batch::new(items, *request, job, Arc::new(|_, _| {}));
-        let mut put = get.part(Vec::new(), get.report.clone());
-        let read = only_result(|on_result| front.call(Access::Get, get, ChunkStore::get, on_result)).await;
-        read.map_err(|error| error.context("the first tier no longer has it"))?;
-        put.items.push(Item {
-            index: *index,
-            key: key.clone(),
-            data: Arc::new(Bytes::from(staged.0.take())) as Arc<dyn Source>,
-        });
-        let store = |back: Arc<dyn ChunkStore>, batch| {
-            back.put(batch, PutMode { layering: staged.2.get().copied(), ..PutMode::default() })
-        };
-        only_result(|on_result| self.tiered.on_back(Access::Put, put, store, on_result)).await.map(drop)
+        let (request, job) = (*request, Job::background(scope.enter()?, FERRY_PRIORITY_PUT));
+        let items = vec![Item { index: *index, key: front.name_of(key), data: staged.clone() as Arc<dyn Destination> }];
+        let read = front.call(Access::Get, Batch { items, request, job: job.clone() }, ChunkStore::get).next().await;
+        let record = read
+            .expect("each item has an answer")
+            .1
+            .map_err(|error| error.context("the first tier no longer has it"))?;
+        let change = Change { request, job, put: Some(PutMode { layering: record.layering(), ..PutMode::default() }) };
+        let (mut write, mut result) =
+            (Write::new(*index, key.clone(), Some(Arc::new(Bytes::from(staged.take())))), Ok(0));
+        write.levels = EVERY_LEVEL << 1;
+        stack.write_through(&change, vec![write], true, |write| result = write.result).await;
+        result.map(drop)
     }
 
     /// Changes a key's state, and takes its puts up to number `last` out of the backlog: as lost, if there is an `error`.
@@ -251,7 +250,7 @@ impl Backlog {
         self.progress.notify_waiters();
         if let Some(error) = error.filter(|_| !ended.is_empty()) {
             self.lost.inc_by(ended.len() as u64);
-            self.tiered.front.warn(&error.clone().context("a put that was written behind is lost"));
+            self.front.warn(&error.clone().context("a put that was written behind is lost"));
         }
     }
 }
@@ -267,11 +266,7 @@ impl Drop for Backlog {
         self.chunks.sub(puts.len() as i64);
         self.lost.inc_by(puts.len() as u64);
         if !puts.is_empty() {
-            log::warn!(
-                "{} was closed before {} puts had reached it; flush first",
-                self.tiered.scope.name(),
-                puts.len()
-            );
+            log::warn!("{} was closed before {} puts had reached it; flush first", self.scope.name(), puts.len());
         }
     }
 }
@@ -326,30 +321,6 @@ impl Flush {
         let names = lost.iter().map(|(_, key, _)| Entry { name: key.clone().into(), ..Entry::default() });
         job.set_output(Output::default().with_entries(names.collect()));
         let count = format!("{}{}", if has_more { "over " } else { "" }, lost.len());
-        Err(error
-            .clone()
-            .context(format_args!("{count} puts did not reach {}, such as {key}", backlog.tiered.scope.name())))
-    }
-}
-
-/// Memory for a chunk of up to this size, and how it was layered.
-struct ReadBack(VecSink, u64, OnceLock<Layering>);
-
-#[async_trait]
-impl Destination for ReadBack {
-    fn room(&self) -> u64 {
-        self.1
-    }
-
-    fn expect_layers(&self, stored: StoredLayers) {
-        let _ = self.2.set(stored.sums.layering());
-    }
-
-    fn accept(&self, size: u64) -> Result<Arc<dyn Sink>> {
-        if size > self.1 {
-            return Err(Error::size_mismatch(size, self.1));
-        }
-        self.0.resize(size)?;
-        Ok(Arc::new(self.0.clone()))
+        Err(error.clone().context(format_args!("{count} puts did not reach {}, such as {key}", backlog.scope.name())))
     }
 }

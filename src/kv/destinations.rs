@@ -1,0 +1,99 @@
+//! Where a plain get puts a chunk: in the caller's spans, in memory of our own, or nowhere.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use parking_lot::Mutex;
+
+use crate::chunks::{Destination, IsIntact, Record};
+use crate::memory::{Buffer, Sink, Source, VecSink, Writer};
+use crate::runtime::units::MIB;
+use crate::runtime::{Error, Result};
+
+pub struct CallerSpans {
+    pub buffer: Buffer,
+    pub allow_short: bool,
+}
+
+#[async_trait]
+impl Destination for CallerSpans {
+    fn room(&self) -> u64 {
+        self.buffer.size()
+    }
+
+    fn accept(&self, Record { size, .. }: &Record, _: Option<IsIntact>) -> Result<Arc<dyn Sink>> {
+        match self.room() {
+            room if *size == room || (*size < room && self.allow_short) => Ok(Arc::new(self.buffer.clone())),
+            room => Err(Error::size_mismatch(*size, room)),
+        }
+    }
+
+    async fn settled(&self) {
+        self.buffer.unshared().await;
+    }
+}
+
+/// Memory for a chunk of up to `limit` bytes, which is allocated once its size is known.
+pub struct Allocated {
+    limit: u64,
+    /// Each attempt has its own.
+    bytes: Mutex<VecSink>,
+}
+
+impl Allocated {
+    pub fn new(limit: u64) -> Arc<Self> {
+        Arc::new(Self { limit, bytes: Mutex::default() })
+    }
+
+    pub fn take(&self) -> Vec<u8> {
+        self.bytes.lock().take()
+    }
+}
+
+impl Destination for Allocated {
+    fn room(&self) -> u64 {
+        self.limit
+    }
+
+    fn likely_size(&self) -> u64 {
+        self.limit.min(MIB)
+    }
+
+    fn accept(&self, Record { size, .. }: &Record, _: Option<IsIntact>) -> Result<Arc<dyn Sink>> {
+        if *size > self.limit {
+            return Err(Error::size_mismatch(*size, self.limit));
+        }
+        let bytes = VecSink::zeroed(*size)?;
+        *self.bytes.lock() = bytes.clone();
+        Ok(Arc::new(bytes))
+    }
+}
+
+/// Takes up to this many bytes, and keeps none.
+#[derive(Clone, Copy)]
+pub struct Discard(pub u64);
+
+impl Destination for Discard {
+    fn room(&self) -> u64 {
+        self.0
+    }
+
+    fn accept(&self, Record { size, .. }: &Record, _: Option<IsIntact>) -> Result<Arc<dyn Sink>> {
+        if *size <= self.0 { Ok(Arc::new(*self)) } else { Err(Error::size_mismatch(*size, self.0)) }
+    }
+}
+
+impl Sink for Discard {
+    fn writer(&self, _: Range<u64>) -> Box<dyn Writer> {
+        Box::new(*self)
+    }
+}
+
+#[async_trait]
+impl Writer for Discard {
+    async fn write(&mut self, _: Bytes) -> Result<()> {
+        Ok(())
+    }
+}
