@@ -10,7 +10,7 @@ from support.paged import KEYS, TABLE, ForwardPass, PagedCache, offload, restore
 
 
 def test_a_miss_is_asked_for_while_the_hits_are_copied(open_s3, ram_tier, proxy, source):
-    kv = open_s3(**ram_tier)
+    kv = open_s3(**ram_tier, **{"tier.ram.timeout": "10m"})
     kv.delete(*KEYS).ok()
     offload(kv, source, KEYS[:2]).ok()
     proxy.seen.clear()

@@ -253,3 +253,18 @@ def test_a_fill_does_not_pass_off_unchecked_bytes_as_checked(runtime, tier_optio
 def test_one_cache_cannot_be_two_tiers(open_stack, tier_options):
     with pytest.raises(FerryError, match="INVALID.*tier front is the same place as a tier behind it"):
         open_stack(**{"tier.again": tier_options["tier.front"] + "/", "tier.again.max_bytes": "32MiB"})
+
+
+@every_kind
+@pytest.mark.parametrize(
+    ("options", "prefix"),
+    [
+        ({}, "1fb80088ee6d09a72e1ae1bf"),
+        ({"verify": "false"}, "34ba2987aeee66bc582dc0ff"),
+        ({"require_checksum": "true"}, "659f1ff727676e57fd2d859e"),
+    ],
+)
+def test_a_tiers_chunks_are_where_release_1_1_left_them(runtime, tier_options, options, prefix):
+    kv = Kv(runtime, "mem://released", **tier_options, **options)
+    Kv(runtime, tier_options["tier.front"]).put({f"{prefix}/k": b"abc"}).ok()
+    assert kv.read("k", 3) == b"abc"
