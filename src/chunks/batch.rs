@@ -16,6 +16,9 @@ use crate::runtime::codes::FERRY_FLAG_PREFIX;
 use crate::runtime::units::MIB;
 use crate::runtime::{Error, Job, Result, Status, in_parallel};
 
+/// What a smaller hit counts as, so that only so many fills wait for the reader to commit them.
+const LEAST_WEIGHT: u64 = MIB / 64;
+
 /// The result of an item that is not run, or not to its end, because an earlier one has failed.
 pub fn past_cutoff() -> Error {
     Status::Cancelled.error("an earlier item failed")
@@ -94,7 +97,8 @@ impl Reporter {
     pub fn report(&self, new: impl IntoIterator<Item = Answer>) {
         let reader = {
             let Unread { answers, bytes, reader } = &mut *self.0.lock();
-            let weigh = |(_, result): &Answer| *bytes += result.as_ref().map_or(MIB, |record| record.size);
+            let weigh =
+                |(_, result): &Answer| *bytes += result.as_ref().map_or(MIB, |record| record.size.max(LEAST_WEIGHT));
             answers.extend(new.into_iter().inspect(weigh));
             reader.take_if(|_| *bytes >= MIB)
         };

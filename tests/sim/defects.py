@@ -36,6 +36,7 @@ DEFECTS = [
         });""",
         "memory was written after completion",
     ),
+    ("kv/write.rs", "self.local_claims.revoke(&names).await;", "", "an acknowledged write was lost"),
     ("transfer/rename.rs", "Some(&meta.version)", "None", "a write was lost to a rename"),
     ("runtime/semaphore.rs", "self.take_back(state, &unwanted);", "", "never completed|budget was not returned"),
 ]

@@ -9,6 +9,7 @@ import pytest
 from support.abi import FerryError, Runtime, lib
 from support.cache import PAGE, Peer
 from support.kv import MIB, Kv
+from support.paged import PagedCache, offload, restore
 from support.processes import eventually
 from support.proxy import Proxy
 
@@ -33,11 +34,12 @@ def test_what_is_hot_in_ram_stays_on_the_disk(runtime, mem_store, ram_folder, tm
     assert facts[b"lookup_hits"] == b"0"
 
 
-def test_a_hit_in_ram_keeps_the_chunk_young_in_valkey(runtime, valkey, ram_folder):
+@pytest.mark.parametrize("call", [restore, offload])
+def test_a_hit_in_ram_keeps_the_chunk_young_in_valkey(runtime, valkey, ram_folder, call):
     kv = Kv(runtime, valkey.url, **cache("ram", ram_folder))
-    kv.put({"k": b"x"}).ok()
+    offload(kv, PagedCache(), ["k"]).ok()
     valkey.call("RESTORE", "k", 10**9, valkey.call("DUMP", "k"), "REPLACE", "IDLETIME", 100_000)
-    kv.read("k", 1)
+    call(kv, PagedCache(), ["k"]).ok()
     eventually(lambda: valkey.call("OBJECT", "IDLETIME", "k") < 50_000, 10)
 
 

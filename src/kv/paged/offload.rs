@@ -125,6 +125,8 @@ impl Offload<'_> {
                 unseen.extend(in_tiers.iter().all(|found| found[place] != Some(true)).then_some(write.index));
             }
         }
+        let seen = writes.iter().filter(|write| unseen.binary_search(&write.index).is_err());
+        self.stack.hits.add(seen.map(|write| (write.index, last.saturating_sub(1), write.key.clone())));
         let mut lookup = self.look_up(last, &unseen).boxed();
         let in_last = match timeout_at(self.impatient_at, &mut lookup).await {
             Ok(found) => found,
