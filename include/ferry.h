@@ -416,8 +416,8 @@ typedef struct {
 // An engine's paged KV cache. Zero it, set `struct_size`, fill it in once, and pass it to each restore and offload.
 // A plane is a layer's K, its V or its latent. In each, a block's bytes must be contiguous: tokens outside heads, or
 // heads outside tokens. A chunk is stored as every layer's K and then every layer's V, with each block's bytes as they
-// are. That is LMCache's order only with tokens outside heads. A chunk records its layout, and is a miss for a cache in
-// which its bytes would mean other values.
+// are. That is LMCache's order only with tokens outside heads. A chunk records its layout, and is a miss for a cache
+// in which its bytes would mean other values.
 typedef struct {
   uint32_t struct_size;
   // FERRY_MEMORY_HOST or FERRY_MEMORY_CUDA.
@@ -810,9 +810,9 @@ ferry_status ferry_kv_await_layer(ferry_kv *kv,
                                   ferry_request **out);
 
 // Stores a prompt's chunks from its blocks, with their layout and a checksum for each layer. The arguments are as for
-// ferry_kv_restore. A chunk that some store has already goes only to the tiers that lack it, and gives OK with 0 bytes,
-// unless it has another size or layout, or a restore on this handle has found it damaged. The blocks must not change
-// until completion. Flags: FERRY_FLAG_CUDA_STREAM.
+// ferry_kv_restore. A chunk that some store has already goes only to the tiers that lack it, and gives OK with 0
+// bytes, unless it has another size or layout, or a restore on this handle has found it damaged. The blocks must not
+// change until completion. Flags: FERRY_FLAG_CUDA_STREAM.
 ferry_status ferry_kv_offload(ferry_kv *kv,
                               const ferry_paged_cache *cache,
                               const ferry_item *keys,

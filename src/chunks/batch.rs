@@ -80,8 +80,8 @@ impl Stream for Results {
     }
 }
 
-/// Takes answers from any task to their `Results`. The reader is woken for a failure, for each megabyte, and whenever one
-/// of the work's tasks ends, so a small hit costs no wake-up of its own.
+/// Takes answers from any task to their `Results`. The reader is woken for a failure, for each megabyte, and whenever
+/// one of the work's tasks ends, so a small hit costs no wake-up of its own.
 #[derive(Clone, Default)]
 pub struct Reporter(Arc<Mutex<Unread>>);
 

@@ -65,7 +65,8 @@ impl Tee {
             }
             let items = vec![Item { index: *index, key: tier.name_of(key), data: () }];
             let claim = tier.claim(Batch { items, request: self.request, job: self.job.clone() }).await.pop();
-            // What is behind the first tier is older than a put in the backlog, whose upload must not take it for its own.
+            // What is behind the first tier is older than a put in the backlog, whose upload must not take it for its
+            // own.
             let is_newer_here = level == 0 && self.stack.backlog.as_ref().is_some_and(|backlog| backlog.has(key));
             match claim.filter(|_| !tier.stale.contains(key)) {
                 Some(Claim::Mine(fill)) if is_newer_here => fill.stop_sharing(),

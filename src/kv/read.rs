@@ -1,8 +1,9 @@
 //! A get or a lookup, from the nearest tier to the last store. It is the only owner of prefix order.
 //!
-//! Each item waits at a level, is sent to that tier with the others there, and on a miss waits at the next. So a cache's
-//! hits are copied while its misses are fetched. With `FERRY_FLAG_PREFIX` the first failure ends the request, and the
-//! first item that the caches lack goes on alone, as the *probe*: a prompt that is nowhere costs each server one request.
+//! Each item waits at a level, is sent to that tier with the others there, and on a miss waits at the next. So a
+//! cache's hits are copied while its misses are fetched. With `FERRY_FLAG_PREFIX` the first failure ends the request,
+//! and the first item that the caches lack goes on alone, as the *probe*: a prompt that is nowhere costs each server
+//! one request.
 
 use std::future::poll_fn;
 use std::pin::Pin;

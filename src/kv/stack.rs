@@ -97,8 +97,8 @@ fn place_of(store: &dyn ChunkStore) -> String {
     folder.map_or(identity, |folder| format!("{}:{}", folder.dev(), folder.ino()))
 }
 
-/// How the chunks that fill a tier have been checked. A fill gives a checksum to one that has none, so a tier keeps these
-/// kinds apart.
+/// How the chunks that fill a tier have been checked. A fill gives a checksum to one that has none, so a tier keeps
+/// these kinds apart.
 #[derive(Clone, Copy, PartialEq)]
 enum Checking {
     Off = 0,

@@ -155,7 +155,8 @@ impl Stack {
 }
 
 impl Tier {
-    /// Gives each write back with this store's result. Where a put fails in a tier, the old chunk is not left to be read.
+    /// Gives each write back with this store's result. Where a put fails in a tier, the old chunk is not left to be
+    /// read.
     pub async fn write(
         self: &Arc<Self>,
         change: &Change,

@@ -25,7 +25,7 @@ impl Owner {
             | "breaker_probe_interval"
             | "group" => Some(Self::Kv),
             "write" | "max_backlog" => Some(Self::Tiers),
-            "max_fetch_bytes" | "max_files" | "lock" => Some(Self::Fs),
+            "max_files" | "lock" => Some(Self::Fs),
             _ => name.starts_with("tier.").then_some(Self::Tiers),
         }
     }

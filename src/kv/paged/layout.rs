@@ -120,8 +120,8 @@ impl Prompt {
         Ok(Self { layout, block_bytes, blocks, blocks_per_chunk })
     }
 
-    /// Where two blocks share memory, a restore would write over one after it has been announced. An offload would store
-    /// garbage, such as the null block that a sliding window leaves in a table.
+    /// Where two blocks share memory, a restore would write over one after it has been announced. An offload would
+    /// store garbage, such as the null block that a sliding window leaves in a table.
     pub fn check_distinct(&self) -> Result<()> {
         let (mut blocks, mut bases) = (self.blocks.clone(), self.layout.bases.clone());
         blocks.sort_unstable();
