@@ -41,7 +41,8 @@ DEFECTS = [
     ("runtime/semaphore.rs", "self.take_back(state, &unwanted);", "", "never completed|budget was not returned"),
 ]
 
-env = os.environ | {"CARGO_TARGET_DIR": str(ROOT / "target")}
+# A number of requests, since a slow machine would not reach the same seeds in the default time.
+env = os.environ | {"CARGO_TARGET_DIR": str(ROOT / "target"), "FERRY_SIM_REQUESTS": "300000"}
 # Cargo would take the copy's last build for the real source's, defect and all.
 atexit.register(subprocess.run, ["cargo", "clean", "--package", "ferry"], cwd=ROOT, env=env, check=True)
 
