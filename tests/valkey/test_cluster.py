@@ -62,6 +62,16 @@ def test_a_lookup_of_128_keys_is_one_pipeline_for_each_shard(runtime, valkey_clu
     assert runtime.metric("ferry_valkey_pipelines_total") - before == 3
 
 
+@pytest.mark.parametrize("moved", ["chunk", "record"])
+def test_a_chunk_whose_keys_are_apart_in_a_resharding_has_lost_neither(runtime, cluster, moved):
+    kv, shard = Kv(runtime, cluster.url), cluster.shard("k")
+    source, target = cluster.primaries[shard], cluster.primaries[shard - 1]
+    kv.put({"k": b"old"}).ok()
+    cluster.begin_move(cluster.slot("k"), source, target)
+    cluster.move_keys(source, target, "k" if moved == "chunk" else source.record_of("k"))
+    assert (kv.exists("k").wait(), kv.put({"k": b"new"}, flags=lib.FERRY_FLAG_CREATE_ONLY).wait()) == ("OK", "CONFLICT")
+
+
 def test_resharding_loses_no_request(runtime, cluster):
     kv, (source, target, _) = Kv(runtime, cluster.url, max_attempts=100, retry_delay="1ms"), cluster.primaries
     kv.put(CHUNKS).ok()

@@ -273,12 +273,17 @@ impl Valkey {
             _ if ttl == MISSING => Outcome::Done(Err(missing())),
             // STRLEN also gives 0 for a missing key, and a put may have come between the two commands.
             _ if size == 0 && !command.is_repeat => Outcome::Again,
-            _ if !has_record && self.has_lost_record(ttl) => Outcome::Done(Err(lost_record())),
+            _ if !has_record && self.is_orphan(command, ttl) => Outcome::Done(Err(lost_record())),
             None => found,
             Some(Value::Integer(record_ttl)) if expire_together(ttl, record_ttl) => found,
             // A hit would fail every get, and never be stored again.
             Some(_) => Outcome::Done(Err(Status::NotFound.error("it has no checksum, and require_checksum is set"))),
         })
+    }
+
+    /// For a chunk whose record this server lacks. After `ASK`, the record may just not have been moved here yet.
+    fn is_orphan(&self, command: &Command, ttl_ms: i64) -> bool {
+        command.asked.is_none() && self.has_lost_record(ttl_ms)
     }
 
     /// Has the server refuse the next transaction if the key changes. Gives an outcome unless it is missing now, and
@@ -298,18 +303,19 @@ impl Valkey {
             replies.push(command.reply(connection).await?);
         }
         let conflict = |cause| Outcome::Done(Err(Status::Conflict.error(cause)));
+        let is_bare = matches!(&replies[3], Value::Array(record) if record[..] == [Value::Nil]);
         let outcome = match &replies[..] {
-            [Value::Status, Value::Status, Value::Integer(ttl), Value::Array(record), Value::Integer(record_ttl)] => {
+            [_, _, Value::Integer(ttl), ..] if *ttl != MISSING && !(is_bare && self.is_orphan(command, *ttl)) => {
+                conflict("it exists already")
+            }
+            [Value::Status, Value::Status, Value::Integer(_), Value::Array(record), Value::Integer(record_ttl)] => {
                 let is_tombstone = matches!(&record[..], [Value::Bulk(text)] if text == TOMBSTONE);
                 // An older tombstone would have expired. One more millisecond makes up for the server's rounding.
                 let left = Duration::from_millis(if is_tombstone { record_ttl.unsigned_abs() + 1 } else { 0 });
-                if *ttl != MISSING && !(record[..] == [Value::Nil] && self.has_lost_record(*ttl)) {
-                    conflict("it exists already")
-                } else if read_at.is_some_and(|read_at| read_at.elapsed() + left >= TOMBSTONE_TTL) {
-                    conflict("it was deleted meanwhile")
-                } else {
+                if read_at.is_none_or(|read_at| read_at.elapsed() + left < TOMBSTONE_TTL) {
                     return Ok(None);
                 }
+                conflict("it was deleted meanwhile")
             }
             _ => refused(replies.into_iter().find(|reply| matches!(reply, Value::Error(_))).ok_or_else(unexpected)?)?,
         };
