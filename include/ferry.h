@@ -732,6 +732,15 @@ ferry_status ferry_kv_fetch(ferry_kv *kv,
                             const ferry_submit *submit,
                             ferry_request **out);
 
+// Puts each key's chunk into `target`, with its layout. The chunks pass through memory together, so keep a batch small.
+// Spans are ignored.
+ferry_status ferry_kv_copy(ferry_kv *kv,
+                           const ferry_item *items,
+                           size_t count,
+                           ferry_kv *target,
+                           const ferry_submit *submit,
+                           ferry_request **out);
+
 // Stores each item's spans as one object, with a checksum. The spans must not change until completion.
 // Flags: FERRY_FLAG_CREATE_ONLY, FERRY_FLAG_SINGLE_PUT, FERRY_FLAG_CUDA_STREAM.
 ferry_status ferry_kv_put(ferry_kv *kv,

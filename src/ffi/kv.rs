@@ -14,8 +14,6 @@ use crate::store::MAX_KEY_BYTES;
 pub struct ferry_kv;
 handle!(ferry_kv => Kv, close);
 
-type Batch = fn(&Kv, Vec<Item>, Submit) -> Result<Launch>;
-
 #[derive(PartialEq)]
 enum Uses {
     Keys,
@@ -35,7 +33,7 @@ unsafe fn batch(
     items: *const ferry_item,
     count: usize,
     uses: Uses,
-    run: Batch,
+    run: impl FnOnce(&Kv, Vec<Item>, Submit) -> Result<Launch>,
 ) -> impl FnOnce(Submit) -> Result<Launch> {
     // SAFETY: the header's rules.
     move |settings| unsafe {
@@ -96,6 +94,24 @@ pub unsafe extern "C" fn ferry_kv_fetch(
 ) -> ferry_status {
     // SAFETY: the header's rules.
     unsafe { submit::submit(submit, out, batch(kv, items, count, Uses::Keys, Kv::fetch)) }
+}
+
+/// Puts each key's chunk into `target`, with its layout. The chunks pass through memory together, so keep a batch small.
+/// Spans are ignored.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ferry_kv_copy(
+    kv: *mut ferry_kv,
+    items: *const ferry_item,
+    count: usize,
+    target: *mut ferry_kv,
+    submit: *const ferry_submit,
+    out: *mut *mut ferry_request,
+) -> ferry_status {
+    // SAFETY: the header's rules.
+    unsafe {
+        let copy = |kv: &Kv, items, settings| kv.copy(items, &*handle::get(target)?, settings);
+        submit::submit(submit, out, batch(kv, items, count, Uses::Keys, copy))
+    }
 }
 
 /// Stores each item's spans as one object, with a checksum. The spans must not change until completion.

@@ -108,7 +108,7 @@ impl Fs {
         self.scope.clone().submit_one(COPY, submit, |job| async move {
             let (_open, priority) = (open, job.priority());
             let (source, target) = (self.engine.object(&path, priority)?, to.engine.object(&new_path, priority)?);
-            to.unless_closed(source.relay_to(&target, to.plain_write(), self.verify, &job)).await
+            to.scope.unless_closed(source.relay_to(&target, to.plain_write(), self.verify, &job)).await
         })
     }
 

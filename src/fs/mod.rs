@@ -65,15 +65,6 @@ impl Fs {
         self.scope.close()
     }
 
-    /// For work that another handle's request does with this one.
-    async fn unless_closed<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
-        tokio::select! {
-            biased;
-            () = self.scope.closing() => Err(Status::Cancelled.error(format!("{} was closed", self.scope.name()))),
-            result = work => result,
-        }
-    }
-
     /// People edit local files in place, which would leave a stored checksum behind to condemn the new bytes.
     pub fn plain_write(&self) -> Write {
         Write { checksum: self.engine.capabilities().local_root.is_none(), durable: true, ..Write::default() }

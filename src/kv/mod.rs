@@ -2,6 +2,7 @@
 
 mod backlog;
 mod claim;
+mod copy;
 mod destinations;
 mod fill;
 mod meter;

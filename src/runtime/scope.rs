@@ -82,6 +82,15 @@ impl Scope {
         self.service
     }
 
+    /// For work that another handle's request does with this one.
+    pub async fn unless_closed<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        tokio::select! {
+            biased;
+            () = self.closing() => Err(Status::Cancelled.error(format!("{} was closed", self.name))),
+            result = work => result,
+        }
+    }
+
     pub fn default_timeout(&self) -> Option<Duration> {
         self.default_timeout
     }

@@ -1,5 +1,5 @@
-// Passes every struct that starts with struct_size, and prints its name. Each ends at a page that cannot be touched, so a
-// library that reads or writes past that size crashes.
+// Passes every struct that starts with struct_size, at its first released size, and prints its name. Each ends at a page
+// that cannot be touched, so a library that reads or writes past that size crashes.
 #include <ferry.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -140,10 +140,11 @@ static void check_paged_cache(void) {
   char blocks[] = "abcd----";
   ferry_kv *kv;
   OK(ferry_kv_open(runtime, "mem://chunks", NULL, &kv));
-  ferry_paged_cache *cache = GUARDED(ferry_paged_cache);
-  *cache = (ferry_paged_cache){.struct_size = sizeof *cache, .memory = FERRY_MEMORY_HOST, .layers = 1, .planes = 1,
-                               .bases = (void *[]){blocks}, .block_count = 2, .block_tokens = 2, .chunk_tokens = 2,
-                               .heads = 1, .head_bytes = 2, .block_stride = 4, .token_stride = 2, .head_stride = 2};
+  const ferry_paged_cache whole = {.struct_size = offsetof(ferry_paged_cache, dtype), .memory = FERRY_MEMORY_HOST,
+                                   .layers = 1, .planes = 1, .bases = (void *[]){blocks}, .block_count = 2,
+                                   .block_tokens = 2, .chunk_tokens = 2, .heads = 1, .head_bytes = 2,
+                                   .block_stride = 4, .token_stride = 2, .head_stride = 2};
+  const ferry_paged_cache *cache = memcpy(guarded("ferry_paged_cache", whole.struct_size), &whole, whole.struct_size);
   ferry_item key = {.key = "k", .key_len = 1};
   RUN(ferry_kv_offload, kv, cache, &key, 1, (uint32_t[]){0}, 1);
   RUN(ferry_kv_restore, kv, cache, &key, 1, (uint32_t[]){1}, 1, NULL, NULL, NULL);

@@ -7,7 +7,7 @@ import pytest
 
 from support.abi import lib
 from support.checkpoint import rename
-from support.cli import ferry
+from support.cli import ferry, flags
 from support.fs import Fs, read_tree
 from support.kv import MIB, Kv, noise
 from support.mounts import runtime_without
@@ -40,6 +40,20 @@ def test_the_command_carries_them_from_bucket_to_bucket_to_disk_and_back(runtime
     for key in CHUNKS:
         zero(tmp_path / "other" / key)
     assert statuses(Kv(runtime, tmp_path / "other")) == ["CORRUPT"] * 2
+
+
+def test_the_command_carries_a_layout_through_a_cache_and_valkey(runtime, valkey_store, tmp_path):
+    offload(kv := Kv(runtime, tmp_path / "first"), PagedCache(seed=1)).ok()
+    kv.put({"plain": b"x"}).ok()
+    ferry("cp", "-r", tmp_path / "first", f"cache://{tmp_path}/cache", "-O", "max_bytes=4MiB")
+    ferry("cp", "-r", f"cache://{tmp_path}/cache", valkey_store.url, *flags(valkey_store.options, "-O"))
+    ferry("cp", "-r", valkey_store.url, tmp_path / "last", options=valkey_store.options)
+
+    def records(folder):
+        return {path.name: {name: os.getxattr(path, name) for name in os.listxattr(path)} for path in folder.iterdir()}
+
+    assert records(tmp_path / "first") == records(tmp_path / "last")
+    assert sum(b"heads=" in each.get("user.ferry-layers", b"") for each in records(tmp_path / "last").values()) == 3
 
 
 def test_a_damaged_chunk_is_not_copied_as_a_sound_one(runtime, fs, tmp_path):

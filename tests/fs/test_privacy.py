@@ -11,6 +11,7 @@ from support.cli import ferry
 from support.fs import Fs, write_tree
 from support.kv import MIB, Kv
 from support.models import snapshot
+from support.tokens import names
 
 # Root may give a file to any group, and others to one that they are in.
 GROUP = 12345 if os.geteuid() == 0 else max(os.getgroups(), default=os.getegid())
@@ -66,6 +67,13 @@ def test_a_copy_is_no_more_open_than_its_source(runtime, tmp_path, call):
         getattr(Fs(runtime, source), call)(None, target).ok()
     target = snapshot(target) if call == "pull_model" else target
     assert [mode(target / name) for name in files] == [0o644, 0o600, 0o600, 0o600]
+
+
+def test_chunks_that_are_copied_from_a_bucket_stay_private(runtime, s3_store, tmp_path):
+    (key,) = names(range(256), model="m")
+    Kv(runtime, s3_store.url, **s3_store.options).put({key: b"prompt"}).ok()
+    ferry("cp", "-r", s3_store.url, tmp_path / "kv", options=s3_store.options)
+    assert [mode(tmp_path / "kv"), mode(tmp_path / "kv" / key)] == [0o700, 0o600]
 
 
 def test_the_command_keeps_a_file_private(tmp_path):

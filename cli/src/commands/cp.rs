@@ -8,7 +8,8 @@ use serde_json::json;
 use super::models::Filter;
 use crate::codes::*;
 use crate::error::{Error, Result, at, unless_missing};
-use crate::library::{Memory, batches};
+use crate::key_names::Owner;
+use crate::library::batches;
 use crate::target::{Kind, Options, Target};
 use crate::{output, signals};
 
@@ -50,6 +51,13 @@ pub fn run(args: Args, options: Options) -> Result<()> {
         return Err(Error::invalid("-r is needed for a cache or Valkey, and cannot be used with -"));
     }
     args.filter.check(&to)?;
+    // As chunks they are kept private, which files from a bucket are not.
+    let has_keys = has_keys
+        || (args.recursive
+            && filter.is_empty()
+            && from.kind == Kind::Objects
+            && to.kind == Kind::Local
+            && holds_chunks(&from)?);
     match (from.path(), to.path()) {
         (_, Some(_)) if args.recursive && !has_keys => {
             args.filter.report(&from.open_fs()?.download(&to.rest, &filter)?)
@@ -64,20 +72,24 @@ pub fn run(args: Args, options: Options) -> Result<()> {
     }
 }
 
+fn holds_chunks(folder: &Target) -> Result<bool> {
+    let first = folder.open_fs()?.first_page()?;
+    Ok(!first.is_empty() && first.iter().all(|entry| Owner::of(&entry.name).is_some()))
+}
+
 fn chunks(from: &Target, to: &Target) -> Result<()> {
     let (source, destination) = (from.inspect()?, to.without_tiers().without("resize").open_kv()?);
     let (counter, mut bytes) = (output::key_counter("copying"), 0);
     source.list("", |page| {
         for batch in batches(&page, |entry| entry.size) {
-            // Running servers evict chunks.
-            let mut found: Vec<_> = source.read(batch)?.into_iter().map(unless_missing).collect::<Result<_>>()?;
-            let items =
-                batch.iter().zip(&mut found).filter_map(|(it, bytes)| Some((&*it.name, Memory::host(bytes.as_mut()?))));
-            let items: Vec<_> = items.collect();
-            if !items.is_empty() {
-                bytes += destination.put(&items, 0)?.ok()?.bytes();
+            let keys: Vec<_> = batch.iter().map(|entry| &*entry.name).collect();
+            for result in source.copy(&keys, &destination)?.items() {
+                // Running servers evict chunks.
+                if let Some(size) = unless_missing(result)? {
+                    bytes += size;
+                    counter.inc(1);
+                }
             }
-            counter.inc(items.len() as u64);
         }
         Ok(())
     })?;

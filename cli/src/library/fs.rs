@@ -2,6 +2,7 @@ use indicatif::ProgressBar;
 
 use super::request::pages;
 use super::{Entry, Memory, Owned, Request, Texts, allocate, batches, c, check};
+use crate::codes::FERRY_FLAG_RECURSIVE;
 use crate::error::Result;
 use crate::ffi::{self, Handle, Text, api, ferry_extra_files, ferry_tensor, ferry_tensor_info};
 use crate::output;
@@ -52,6 +53,12 @@ impl Fs {
     pub fn list(&self, flags: u32, each: impl FnMut(Vec<Entry>) -> Result<()>) -> Result<()> {
         let list = |token, submit, out| unsafe { (api().fs_list)(self.handle.0, TOP, token, submit, out) };
         pages(|token| Request::run(flags, None, |submit, out| list(token, submit, out)), each)
+    }
+
+    /// Of all the files under the root.
+    pub fn first_page(&self) -> Result<Vec<Entry>> {
+        let list = |submit, out| unsafe { (api().fs_list)(self.handle.0, TOP, Text::default(), submit, out) };
+        Ok(Request::run(FERRY_FLAG_RECURSIVE, None, list)?.ok()?.entries())
     }
 
     pub fn download(&self, directory: &str, options: &[String]) -> Result<Request> {

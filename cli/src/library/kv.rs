@@ -58,6 +58,14 @@ impl Kv {
         self.batch(api().kv_put, flags, items.iter().map(|(key, memory)| item(key, Some(&memory.0))))
     }
 
+    pub fn copy(&self, keys: &[&str], target: &Self) -> Result<Request> {
+        let items: Vec<_> = keys.iter().map(|key| item(key, None)).collect();
+        // SAFETY: the arguments outlive the call.
+        Request::run(0, None, |submit, out| unsafe {
+            (api().kv_copy)(self.handle.0, items.as_ptr(), items.len(), target.handle.0, submit, out)
+        })
+    }
+
     pub fn exists(&self, keys: &[&str]) -> Result<Request> {
         self.batch(api().kv_exists, 0, keys.iter().map(|key| item(key, None)))
     }

@@ -38,7 +38,11 @@ impl ExtraFolder {
     async fn download(self, model: &Transfer, durable: bool) -> Result<()> {
         let _open = self.fs.scope.enter()?;
         let transfer = Transfer::new(self.fs.clone(), &self.folder, &self.destination, durable, model.job.clone())?;
-        self.fs.unless_closed(transfer.download_tree(self.destination, Rules::everything(durable))).await.map(drop)
+        self.fs
+            .scope
+            .unless_closed(transfer.download_tree(self.destination, Rules::everything(durable)))
+            .await
+            .map(drop)
     }
 }
 
