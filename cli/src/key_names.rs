@@ -34,17 +34,17 @@ impl Owner {
         let is_number = |text: &str| text.parse::<u32>().is_ok();
         let is_hash = |text: &str| text.len() >= 16 && is_hex(text);
         let is_rank = |text: &str| text.len() == 8 && is_hex(text);
-        let is_of = |text: &str, schemes: [&str; 2]| schemes.iter().any(|scheme| text.starts_with(scheme));
+        let is_of = |text: &str, schemes: &[&str]| schemes.iter().any(|scheme| text.starts_with(scheme));
         let key = without_namespace(key);
         let (model, salt) = match key.split('@').collect::<Vec<_>>()[..] {
             [model, rank, hash, salt] | [model, rank, _, hash, salt] if is_rank(rank) && is_hash(hash) => (model, salt),
             [model, rank, hash] | [model, rank, _, hash] if is_rank(rank) && is_hash(hash) => (model, ""),
             [model, world_size, worker, _, _, ..] if is_number(world_size) && is_number(worker) => (model, ""),
             // The first field is the end of a path, so only the digest tells two models apart.
-            [path, digest, _, ..] if is_of(digest, ["vllm1-", "sglang1-"]) => {
+            [path, digest, _, ..] if is_of(digest, &["vllm1-", "sglang1-"]) => {
                 (&key[..path.len() + 1 + digest.len()], "")
             }
-            [model, digest, _, ..] if is_of(digest, ["vllm2-", "sglang2-"]) => (model, ""),
+            [model, digest, _, ..] if is_of(digest, &["vllm2-", "sglang2-", "llama1-"]) => (model, ""),
             _ => return None,
         };
         Some(Self { model: model.to_owned(), salt: salt.to_owned() })

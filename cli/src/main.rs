@@ -6,6 +6,7 @@ mod error;
 mod ffi;
 mod key_names;
 mod library;
+mod llama;
 mod output;
 mod signals;
 mod target;
@@ -72,6 +73,7 @@ enum Command {
     Verify(verify::Args),
     Gc(gc::Args),
     Bench(bench::Args),
+    Llama(commands::llama::Args),
     /// Print a completion script for a shell
     #[command(after_help = "Examples:\n  source <(ferry completions bash)")]
     Completions {
@@ -85,7 +87,10 @@ fn run(cli: Cli) -> Result<()> {
         clap_complete::generate(shell, &mut Cli::command(), "ferry", &mut script);
         return output::bytes(&script);
     }
-    signals::catch()?;
+    // That command passes signals on to its server.
+    if !matches!(cli.command, Command::Llama(_)) {
+        signals::catch()?;
+    }
     ffi::load()?;
     let options = Options::parse(&cli.option)?;
     match cli.command {
@@ -100,6 +105,7 @@ fn run(cli: Cli) -> Result<()> {
         Command::Verify(args) => verify::run(args, options),
         Command::Gc(args) => gc::run(args, options),
         Command::Bench(args) => bench::run(args, options),
+        Command::Llama(args) => std::process::exit(commands::llama::run(args, options)?),
         Command::Completions { .. } => Ok(()),
     }
 }

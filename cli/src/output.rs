@@ -46,6 +46,10 @@ pub fn warn(text: &str) {
     to_stderr(format!("ferry: {text}"), json!({"warning": text}));
 }
 
+pub fn note(text: &str) {
+    to_stderr(format!("ferry: {text}"), json!({"note": text}));
+}
+
 pub fn error(error: &Error) {
     let json = json!({"error": error.message, "status": ffi::status_name(error.status)});
     to_stderr(format!("ferry: {}", error.message), json);

@@ -3,6 +3,7 @@ pub mod cp;
 pub mod doctor;
 pub mod du;
 pub mod gc;
+pub mod llama;
 pub mod ls;
 pub mod models;
 pub mod rm;

@@ -1,4 +1,6 @@
 use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
 
 use super::request::pages;
 use super::{Entry, Memory, Owned, Request, Texts, allocate, c};
@@ -9,8 +11,10 @@ type BatchFn = unsafe extern "C" fn(Handle, *const ferry_item, usize, *const fer
 type Facts = Vec<(String, String)>;
 
 pub struct Kv {
-    handle: Owned,
-    _runtime: Owned,
+    handle: Arc<Owned>,
+    runtime: Arc<Owned>,
+    /// 0 is the handle's own.
+    timeout_ms: u32,
 }
 
 impl Kv {
@@ -18,7 +22,12 @@ impl Kv {
         let (runtime, url, options) = (Owned::runtime(runtime_options)?, c(url)?, Texts::new(options)?);
         // SAFETY: the arguments outlive the call.
         let open = |out| unsafe { (api().kv_open)(runtime.0, url.as_ptr(), options.get(), out) };
-        Ok(Self { handle: Owned::new(api().kv_release, open)?, _runtime: runtime })
+        Ok(Self { handle: Owned::new(api().kv_release, open)?.into(), runtime: runtime.into(), timeout_ms: 0 })
+    }
+
+    /// The same store, with this deadline for each get, put and lookup.
+    pub fn within(&self, limit: Duration) -> Self {
+        Self { handle: self.handle.clone(), runtime: self.runtime.clone(), timeout_ms: limit.as_millis() as u32 }
     }
 
     /// Whether the store answers, and what is known of it either way.
@@ -88,7 +97,8 @@ impl Kv {
         let items: Vec<_> = items.collect();
         // SAFETY: the memory is borrowed until the request has completed.
         Request::run(flags, None, |submit, out| unsafe {
-            call(self.handle.0, items.as_ptr(), items.len(), submit, out)
+            let submit = ferry_submit { timeout_ms: self.timeout_ms, ..submit.read() };
+            call(self.handle.0, items.as_ptr(), items.len(), &raw const submit, out)
         })
     }
 }

@@ -18,6 +18,8 @@ struct Owned(Handle, unsafe extern "C" fn(Handle));
 
 // SAFETY: the library's handles are thread-safe.
 unsafe impl Sync for Owned {}
+// SAFETY: likewise.
+unsafe impl Send for Owned {}
 
 impl Owned {
     fn new(release: unsafe extern "C" fn(Handle), open: impl FnOnce(*mut Handle) -> i32) -> Result<Self> {

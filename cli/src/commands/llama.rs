@@ -1,0 +1,48 @@
+use std::path::PathBuf;
+
+use crate::error::{Error, Result, at};
+use crate::llama::{self, Settings};
+use crate::target::{Kind, Options, Target};
+
+const MAX_DEFAULT_BYTES: u64 = 32 << 30;
+
+/// Run llama-server behind a prompt cache that outlives it
+#[derive(clap::Args)]
+#[command(after_help = "\
+Clients use the host and the port in the server's own arguments.
+
+Examples:
+  ferry llama -- llama-server -m model.gguf
+  ferry llama --store s3://bucket/prompts -o options_file=/etc/ferry/kv.conf -- llama-server -m model.gguf")]
+pub struct Args {
+    /// Any KV URL [default: a cache in ~/.cache/ferry/llama]
+    #[arg(long, value_name = "URL")]
+    store: Option<String>,
+    /// The server and its arguments, such as -m model.gguf
+    #[arg(last = true, required = true, value_name = "COMMAND")]
+    command: Vec<String>,
+}
+
+/// Gives the server's exit code.
+pub fn run(args: Args, options: Options) -> Result<i32> {
+    let settings = Settings::read(&args.command)?;
+    let store = match args.store {
+        Some(url) => Target::new(&url, options)?.of_chunks(),
+        None => Target::new(&format!("cache://{}", default_folder()?.display()), options)?,
+    };
+    llama::run(settings, &with_a_size(store)?)
+}
+
+fn default_folder() -> Result<PathBuf> {
+    let folder = llama::user_folder("XDG_CACHE_HOME", ".cache");
+    Ok(folder.ok_or_else(|| Error::invalid("there is no home folder for the cache; give --store"))?.join("ferry/llama"))
+}
+
+/// A new cache takes a tenth of its file system's free space, unless it was given a size.
+fn with_a_size(store: Target) -> Result<Target> {
+    let needs_one = store.kind == Kind::Cache && store.is_absent() && store.options.get("max_bytes").is_none();
+    let parent = store.path().filter(|_| needs_one).and_then(|path| path.ancestors().find(|it| it.exists()));
+    let Some(parent) = parent else { return Ok(store) };
+    let free = at(parent, llama::free_bytes(parent))?;
+    Ok(store.with("max_bytes", (free / 10).min(MAX_DEFAULT_BYTES) >> 20 << 20))
+}
