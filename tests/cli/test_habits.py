@@ -17,7 +17,7 @@ from support.fs import Fs, write_tree
 from support.kv import MIB, Kv, noise
 from support.processes import free_port, run
 
-COMMANDS = ["doctor", "ls", "du", "cp", "rm", "pull", "push", "verify", "gc", "bench", "completions"]
+COMMANDS = ["doctor", "ls", "du", "cp", "rm", "pull", "push", "verify", "gc", "bench", "llama", "completions"]
 
 
 class Terminal:

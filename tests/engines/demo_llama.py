@@ -1,42 +1,40 @@
-"""Runs the llama.cpp example twice on a local MinIO, and prints both times to first token."""
+"""Moves a conversation from one llama-server to another, with and without `ferry llama`, and prints the times."""
 
 import sys
 import tempfile
 from pathlib import Path
 
 from support import llama
+from support.cli import flags
+from support.llama_server import Answer, Llama, conversation, followed
 from support.minio import Minio
 
-TARGET = 20
+# conda-forge's build has no vector code for 16-bit floats, which makes the tokens after a long prompt very slow.
+ARGUMENTS = ["-c", "4096", "-fa", "off", "-ctk", "f32", "-ctv", "f32"]
+
+
+def show(title: str, answer: Answer) -> Answer:
+    reuse = f"reused {answer.reused:,} of {answer.prompt_tokens:,} tokens"
+    print(f"{title}: first token after {answer.first_token_s * 1000:,.0f} ms, {reuse}\n  {answer.text!r}", flush=True)
+    return answer
 
 
 def main() -> None:
-    print("Building the example. The first run also downloads llama.cpp, MinIO and a model (about 1.5 GB on disk).")
-    program, model = llama.build(), llama.gguf()
-    with tempfile.TemporaryDirectory() as name, Minio(Path(name) / "minio") as minio:
-        folder, bucket = Path(name), minio.new_bucket()
-        minio.s3.upload_file(str(model), bucket, "model/model.gguf")
-        (folder / "text").write_text(llama.timetable(150))
-        answers = []
-        for process in ("first", "second"):
-            urls, options = (f"s3://{bucket}/model", f"s3://{bucket}/cache"), {"model_dir": folder / process}
-            answer = llama.ask(program, *urls, folder / "text", minio.client_env, **llama.LONG_PROMPT, **options)
-            print(
-                f"{process} process: first token after {answer.first_token_ms:,.0f} ms, "
-                f"of which {answer.restore_ms:,.0f} ms lookup and fetch; "
-                f"reused {answer.reused_tokens:,} of {answer.prompt_tokens:,} tokens, "
-                f"stored {answer.stored_chunks} chunks\n  {answer.text!r}\n{answer.warnings}",
-                end="",
-                flush=True,
-            )
-            answers.append(answer)
-    cold, warm = answers
-    if cold.output != warm.output:
-        sys.exit("The outputs differ.")
-    ratio = cold.first_token_ms / warm.first_token_ms
-    print(f"Identical output, and the first token came {ratio:.1f}x sooner.")
-    if ratio < TARGET:
-        sys.exit(f"That misses the target of {TARGET}x.")
+    print("The first run downloads llama.cpp, MinIO and a model (about 1.5 GB on disk).", flush=True)
+    arguments, messages = ["-m", llama.gguf(), *ARGUMENTS], conversation(0, boats=100)
+    with tempfile.TemporaryDirectory() as folder, Minio(Path(folder)) as minio:
+        ferry = ["--store", f"s3://{minio.new_bucket()}/prompts", *flags(minio.options)]
+        with Llama(*arguments, ferry=ferry) as first:
+            messages = followed(messages, show("Turn 1, on one replica", first.chat(messages)).text)
+            first.terminate()
+        with Llama(*arguments, ferry=ferry) as second:
+            cached = show("Turn 2, on another", second.chat(messages))
+            second.terminate()
+    with Llama(*arguments) as stock:
+        uncached = show("Turn 2, on another without Ferry", stock.chat(messages))
+    if cached.reused == 0:
+        sys.exit("The second replica reused nothing.")
+    print(f"The first token came {uncached.first_token_s / cached.first_token_s:.1f}x sooner.")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,10 @@
-.PHONY: demo-llama demo-vllm
+.PHONY: test-llama-newer demo-llama demo-vllm
 
-# Two llama.cpp processes that share a prefix cache on a local MinIO.
+# The tests of `ferry llama` on a newer llama-server than conda-forge's. The first run compiles it.
+test-llama-newer: dev
+	LLAMA_BUILD=newer $(PYTHON) -m pytest -m engines tests/engines/test_llama.py $(ARGS)
+
+# A conversation with llama-server that resumes on another replica, through a local MinIO.
 demo-llama: release
 	FERRY_BUILD=build PYTHONPATH=tests $(PYTHON) tests/engines/demo_llama.py
 

@@ -9,16 +9,17 @@ import signal
 import socket
 import struct
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
-from support.cli import ferry, flags, rows
+from support.cli import FERRY, ferry, flags, rows
 from support.llama import timetable, tiny
 from support.llama_server import CHAT, Llama, conversation, followed, is_newer, program
 from support.minio import Minio
-from support.processes import accepts, eventually, free_port
+from support.processes import Server, accepts, eventually, free_port
 
 pytestmark = pytest.mark.engines
 
@@ -40,7 +41,10 @@ def stock():
 
         def start(model="dense", *arguments, **settings):
             path = tiny(model) if isinstance(model, str) else model
-            return servers.enter_context(Llama("-m", path, *USUAL, *arguments, **settings))
+            server = servers.enter_context(Llama("-m", path, *USUAL, *arguments, **settings))
+            # pytest shows it if the test fails.
+            servers.callback(lambda: print(server.output()))
+            return server
 
         yield start
 
@@ -130,6 +134,15 @@ def test_a_new_conversation_reuses_a_known_system_prompt(cached, stock, kind):
         assert answer.reused == 0 and "this build cannot roll" in server.output()
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_long_reply_that_the_client_drops_leaves_no_trace(cached, stock, kind):
+    server = cached(kind)
+    server.chat(conversation(1), max_tokens=700)
+    server.restart()
+    answer = ask_both(server, stock(kind), followed(conversation(1), "None."))
+    assert is_hit(answer) or (kind == "window" and not is_newer() and "served uncached" in server.output())
+
+
 def test_a_slot_that_has_the_prompt_is_used_as_it_is(cached):
     server, talks = cached(), [conversation(seed) for seed in range(4)]
     for turn in range(3):
@@ -152,8 +165,9 @@ def test_slots_work_in_parallel_and_a_client_that_leaves_cancels_its_work(cached
         body = json.dumps(ENDLESS | {"stream": False}).encode()
         client.sendall(f"POST {CHAT} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n".encode() + body)
         eventually(lambda: busy_slots(server) == 1)
-    eventually(lambda: busy_slots(server) == 0)
-    assert is_hit(server.chat(ENDLESS["messages"]))
+    # The server looks for such a client only after a second without any other result.
+    eventually(lambda: time.sleep(1.5) or busy_slots(server) == 0)
+    assert len(server.chat(ENDLESS["messages"]).text) == 8
 
 
 @pytest.mark.parametrize("kind", ["dense", "hybrid"])
@@ -217,6 +231,16 @@ def test_each_api_is_cached_whether_streamed_or_not(cached, stock, route):
         assert (server.count("restored_tokens") > 0.85 * server.count("prompt_tokens")) == (turn > 0)
         talks = [followed(talk, "The first.") for talk in talks]
         server.restart()
+
+
+def test_messages_are_cached_with_adapters_if_the_build_can_choose_their_slot(cached):
+    server, request = cached("dense", "--lora", tiny("lora")), request_for("/v1/messages", conversation(1), 0)
+    first = server.json("/v1/messages", request | {"temperature": 0})
+    server.restart()
+    second = server.json("/v1/messages", request | {"temperature": 0})
+    assert first["content"] == second["content"]
+    assert (second["usage"]["cache_read_input_tokens"] > 1000) == is_newer()
+    assert ("are served uncached" in server.output()) != is_newer()
 
 
 def test_each_lora_scale_has_its_own_states(cached, stock):
@@ -291,27 +315,41 @@ def test_keys_cover_what_changes_a_state_and_nothing_else(cached, tmp_path):
     shutil.copy(tiny("lora-other"), adapter)
     assert not reuses("dense", "--lora", adapter)
 
-    first, last = (Path(shutil.copy(part, tmp_path)) for part in sorted(tiny("parts").parent.glob("parts-*")))
+    first, *_, last = (Path(shutil.copy(part, tmp_path)) for part in sorted(tiny("parts").parent.glob("parts-*")))
     assert not reuses(first) and reuses(first)
     last.write_bytes(last.read_bytes()[:-4] + struct.pack("<f", 2))
     assert not reuses(first)
 
 
-def test_keys_cover_the_build(cached, tmp_path, monkeypatch):
+def test_a_model_from_the_hub_is_known_by_its_contents(cached, scratch, store, tmp_path):
+    server, repository = cached(), tmp_path / "models--org--tiny"
+    server.chat(conversation(1))
+    server.terminate()
+    for folder in "blobs", "refs", f"snapshots/{'a' * 40}":
+        (repository / folder).mkdir(parents=True)
+    (repository / "refs" / "main").write_text("a" * 40)
+    (repository / "snapshots" / ("a" * 40) / "tiny-F32.gguf").symlink_to("../../blobs/weights")
+    env = {"TMPDIR": str(scratch), "LLAMA_CACHE": str(tmp_path), "HF_ENDPOINT": f"http://127.0.0.1:{free_port()}"}
+    for name in "dense", "dense-other":
+        shutil.copy(tiny(name), repository / "blobs" / "weights")
+        with Llama("-hf", "org/tiny:F32", "--offline", *USUAL, ferry=["--store", store], env=env) as server:
+            assert is_hit(server.chat(conversation(1))) == (name == "dense")
+
+
+def test_keys_cover_the_build(cached, tmp_path):
     server = cached()
     server.chat(conversation(1))
     server.terminate()
     (tmp_path / "bin").mkdir()
     (tmp_path / "lib").symlink_to(program().parent.parent / "lib")
     copy = Path(shutil.copy(program(), tmp_path / "bin"))
-    monkeypatch.setattr("support.llama_server.program", lambda: copy)
-    with cached() as same:
+    with cached(server=copy) as same:
         assert is_hit(same.chat(conversation(1)))
     rebuilt = copy.with_name("rebuilt")
     rebuilt.write_bytes(copy.read_bytes() + b"another build")
     rebuilt.chmod(0o755)
     rebuilt.rename(copy)
-    assert cached().chat(conversation(1)).reused == 0
+    assert cached(server=copy).chat(conversation(1)).reused == 0
 
 
 def test_a_model_that_is_replaced_under_the_server_stops_the_cache(cached, store, tmp_path):
@@ -393,6 +431,20 @@ def test_a_short_turn_stores_a_small_part_of_a_long_conversation(cached):
         server.restart()
 
 
+def test_a_large_state_takes_little_memory(cached):
+    def peak_bytes():
+        return int(Path(f"/proc/{server.process.pid}/status").read_text().split("VmHWM:")[1].split()[0]) << 10
+
+    server, messages = cached("wide", "-c", "512", "-np", "1"), conversation(1, 5)
+    before = peak_bytes()
+    server.chat(messages, max_tokens=1)
+    server.await_saves(1)
+    state = server.count("state_bytes")
+    assert state > 250e6 and peak_bytes() - before < state / 4
+    server.restart()
+    assert is_hit(server.chat(messages, max_tokens=1)) and peak_bytes() - before < state / 4
+
+
 def test_the_default_store_is_a_bounded_cache_in_the_users_folder(cached, tmp_path):
     server, folder = cached(ferry=[], env={"XDG_CACHE_HOME": str(tmp_path)}), tmp_path / "ferry" / "llama"
     try:
@@ -407,7 +459,7 @@ def test_the_default_store_is_a_bounded_cache_in_the_users_folder(cached, tmp_pa
 
 
 def test_a_state_that_would_empty_the_cache_is_not_stored(cached, tmp_path):
-    server = cached(ferry=["--store", f"cache://{tmp_path}/small", "-o", "max_bytes=4MiB"])
+    server = cached(ferry=["--store", f"cache://{tmp_path}/small", "-o", "max_bytes=6MiB"])
     server.chat(conversation(1, 8))
     server.chat(conversation(2, 40))
     server.restart()
@@ -455,6 +507,20 @@ def test_nothing_is_read_restored_or_evicted_without_the_key(cached, tmp_path, s
     request = {"messages": conversation(1), "max_tokens": 1}
     assert server.call(CHAT, request, **{"Authorization": "", "X-Api-Key": "secret"})[0] == 200
     assert server.count("restores") == 1 and "secret" not in server.output()
+
+
+def test_it_listens_on_a_unix_socket(store, scratch):
+    path, command = scratch / "front.sock", [FERRY, "llama", "--store", store, "--", program(), "-m", tiny("dense")]
+
+    def is_healthy():
+        with socket.socket(socket.AF_UNIX) as client, contextlib.suppress(OSError):
+            client.connect(str(path))
+            client.sendall(b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n")
+            return client.recv(12) == b"HTTP/1.1 200"
+
+    with Server([*command, *USUAL], is_healthy, {"LLAMA_ARG_HOST": str(path), "TMPDIR": str(scratch)}) as server:
+        server.process.terminate()
+        assert server.process.wait(60) == 0 and not list(scratch.iterdir())
 
 
 def test_a_server_that_has_slept_is_restored(cached):

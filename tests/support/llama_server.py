@@ -47,10 +47,11 @@ class Llama(Server):
         env: Mapping[str, str] | None = None,
         key: str | None = None,
         prefix: str = "",
+        server: Path | None = None,
     ):
         self.port, self.key, self.prefix = free_port(), key, prefix
         front = [] if ferry is None else [FERRY, "llama", *ferry, "--"]
-        super().__init__([*front, program(), "--port", self.port, "--metrics", *arguments], self._is_healthy, env)
+        super().__init__([*front, server or program(), "--port", self.port, "--metrics", *arguments], self._is_healthy, env)
 
     def _is_healthy(self) -> bool:
         with contextlib.suppress(OSError):

@@ -66,7 +66,7 @@ pub fn run(settings: Settings, target: &Target) -> Result<i32> {
         let proxy = proxy.clone();
         runtime.spawn(async move { _ = tokio::time::timeout(STOP_LIMIT, proxy.save_slots()).await })
     })?;
-    runtime.shutdown_background();
+    runtime.shutdown_timeout(Duration::from_secs(1));
     let flush = std::thread::spawn(move || uploads.flush());
     if !process.linger(STOP_LIMIT, || flush.is_finished()) {
         output::warn("stopping before the last prompts were stored");

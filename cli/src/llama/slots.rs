@@ -141,6 +141,15 @@ impl Slots {
         self.table.send_modify(|table| table.slots.iter_mut().for_each(|slot| slot.held = None));
     }
 
+    /// At most, but for replies: a prompt that is being served may have a token for each byte.
+    pub fn tokens(&self) -> u64 {
+        let tokens = |slot: &Slot| {
+            let held = slot.held.as_ref()?;
+            Some(if slot.state == Use::Serving { held.prompt.len as u64 } else { held.tokens })
+        };
+        self.table.borrow().slots.iter().filter_map(tokens).sum()
+    }
+
     /// When a shared context is full, the server empties idle slots, the lowest first.
     pub fn forget_beyond(&self, context_tokens: u64) {
         self.table.send_modify(|table| {

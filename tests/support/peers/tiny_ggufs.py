@@ -11,7 +11,7 @@ from typing import Any
 import gguf
 import numpy as np
 
-WIDTH, INNER, LAYERS = 64, 128, 4
+WIDTH, INNER, LAYERS = 64, 128, 6
 TEMPLATE = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
@@ -43,14 +43,14 @@ def writing(name: str, architecture: str, seed: int = 0) -> Iterator[Writer]:
     file.close()
 
 
-def describe(file: Writer, architecture: str) -> None:
+def describe(file: Writer, architecture: str, heads: int) -> None:
     is_recurrent = architecture == "mamba"
     file.add_block_count(LAYERS)
     file.add_context_length(32768)
     file.add_embedding_length(WIDTH)
     file.add_layer_norm_rms_eps(1e-5)
     file.add_feed_forward_length(0 if is_recurrent else INNER)
-    file.add_head_count(0 if is_recurrent else 1)
+    file.add_head_count(0 if is_recurrent else heads)
     file.add_tokenizer_model("gpt2")
     file.add_tokenizer_pre("smollm")
     file.add_token_list(TOKENS)
@@ -69,12 +69,14 @@ def describe(file: Writer, architecture: str) -> None:
         file.add_head_count_kv([layer % 2 for layer in range(LAYERS)])
         file.add_uint32("lfm2.shortconv.l_cache", 3)
     else:
-        file.add_head_count_kv(1)
+        file.add_head_count_kv(heads)
+        file.add_key_length(WIDTH)
+        file.add_value_length(WIDTH)
     if architecture == "gemma3":
         file.add_sliding_window(128)
 
 
-def add_layer(file: Writer, architecture: str, layer: int) -> None:
+def add_layer(file: Writer, architecture: str, layer: int, heads: int) -> None:
     norms = ["attn_norm"]
     if architecture == "mamba":
         shapes = {"ssm_in": (2 * INNER, WIDTH), "ssm_conv1d": (INNER, 4), "ssm_x": (36, INNER), "ssm_dt": (INNER, 4)}
@@ -91,7 +93,8 @@ def add_layer(file: Writer, architecture: str, layer: int) -> None:
             shapes |= {"shortconv.conv": (WIDTH, 3), "shortconv.in_proj": (3 * WIDTH, WIDTH)}
             shapes["shortconv.out_proj"] = (WIDTH, WIDTH)
         else:
-            shapes |= {f"attn_{name}": (WIDTH, WIDTH) for name in ("q", "k", "v", "output")}
+            shapes |= {f"attn_{name}": (heads * WIDTH, WIDTH) for name in "qkv"}
+            shapes["attn_output"] = (WIDTH, heads * WIDTH)
             norms += ["attn_q_norm", "attn_k_norm"] if architecture != "llama" else []
             norms += ["post_attention_norm", "post_ffw_norm"] if architecture == "gemma3" else []
     for name, shape in shapes.items():
@@ -100,15 +103,15 @@ def add_layer(file: Writer, architecture: str, layer: int) -> None:
         file.ones(f"blk.{layer}.{name}.weight")
 
 
-def write_model(name: str, architecture: str, seed: int = 0) -> None:
+def write_model(name: str, architecture: str, seed: int = 0, heads: int = 1) -> None:
     with writing(name, architecture, seed) as file:
-        describe(file, architecture)
+        describe(file, architecture, heads)
         file.random("token_embd.weight", len(TOKENS), WIDTH, scale=0.3)
         file.ones("token_embd_norm.weight" if architecture == "lfm2" else "output_norm.weight")
         is_letter = np.array([[len(token) == 1 and "a" <= token <= "z"] for token in TOKENS])
         file.add_tensor("output.weight", (file.rng.standard_normal((len(TOKENS), WIDTH)) * is_letter).astype("f4"))
         for layer in range(LAYERS):
-            add_layer(file, architecture, layer)
+            add_layer(file, architecture, layer, heads)
 
 
 def write_adapter(name: str, seed: int) -> None:
@@ -146,6 +149,8 @@ for kind, family in {"dense": "llama", "window": "gemma3", "hybrid": "lfm2", "re
     write_model(kind, family)
 write_model("dense-other", "llama", seed=1)
 write_model("parts", "llama")
+# Its state takes 768 KiB for each token.
+write_model("wide", "llama", heads=256)
 for number, suffix in enumerate(["", "-other"]):
     write_adapter(f"lora{suffix}", 5 + number)
     write_projector(f"mmproj{suffix}", 7 + number)

@@ -21,9 +21,14 @@ const MIN_GAIN: usize = 32;
 
 impl Cache {
     /// Gives the time that a restore took, if there was one.
-    pub(super) async fn prepare(&self, slot: &Lease, prompt: &Prompt, epoch: Epoch) -> Option<Duration> {
+    pub(super) async fn prepare(self: &Arc<Self>, slot: &Lease, prompt: &Prompt, epoch: Epoch) -> Option<Duration> {
         if slot.held().is_some_and(|held| !prompt.continues(&held.prompt)) {
             self.save(slot).await;
+        }
+        let growth = prompt.len.saturating_sub(slot.held().map_or(0, |held| held.prompt.len));
+        if self.shares_context && self.slots.tokens() + growth as u64 > self.context {
+            // The server is about to empty some.
+            self.save_free_slots().await;
         }
         let held = slot.held().filter(|held| self.slots.is_current(held.epoch) && held.prompt.scales == prompt.scales);
         if self.adapters > 0 && held.is_none() {
