@@ -18,7 +18,7 @@ from support import BUILD, llama
 from support.llama_server import Answer, Json, Llama, conversation, followed
 
 ROUNDS, RESTARTS, SHORT_MISSES = 2, 5, 10
-LONG_BOATS, SHORT_BOATS = 140, 12
+LONG_BOATS, SHORT_BOATS = 120, 12
 # A user's pause before the next request.
 PAUSE_S = 0.3
 SEEDS = itertools.count()
@@ -54,12 +54,15 @@ def misses_and_restarts(store: Path) -> None:
             messages = conversation(next(SEEDS), LONG_BOATS)
             missed.append(ask(ferry, messages))
             stock_missed.append(ask(stock, messages))
-            for _ in range(RESTARTS):
-                messages = next_turn(messages, next(SEEDS))
+            reply = stock_missed[-1].text
+            for turn in range(RESTARTS):
+                # So short a turn leaves the restore the largest share of the time.
+                messages = followed(messages, reply, f"How many seats are there on boat number {turn + 2}?")
                 ferry.restart()
                 restored.append(ask(ferry, messages))
                 kept.append(ask(stock, messages))
-                if len(restored) % RESTARTS == 1 + RESTARTS // 2:
+                reply = kept[-1].text
+                if turn == RESTARTS // 2:
                     with serving(None) as restarted:
                         cold.append(ask(restarted, messages))
             ferry.restart()

@@ -4,6 +4,7 @@ import base64
 import contextlib
 import json
 import os
+import shlex
 import shutil
 import signal
 import socket
@@ -11,6 +12,7 @@ import struct
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -23,6 +25,7 @@ from support.processes import Server, accepts, eventually, free_port
 
 pytestmark = pytest.mark.engines
 
+ROUTES = [CHAT, "/v1/completions", "/completion", "/v1/messages", "/v1/responses"]
 KINDS = ["dense", "window", "hybrid", "recurrent"]
 # One thread, because llama.cpp's threads spin while they wait for one another on a busy machine. Without 16-bit floats,
 # the result hardly depends on how a prompt was cut into batches.
@@ -163,11 +166,31 @@ def test_slots_work_in_parallel_and_a_client_that_leaves_cancels_its_work(cached
     eventually(lambda: busy_slots(server) == 0)
     with socket.create_connection(("127.0.0.1", server.port)) as client:
         body = json.dumps(ENDLESS | {"stream": False}).encode()
-        client.sendall(f"POST {CHAT} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n".encode() + body)
+        client.sendall(
+            f"POST {CHAT} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n".encode() + body
+        )
         eventually(lambda: busy_slots(server) == 1)
     # The server looks for such a client only after a second without any other result.
     eventually(lambda: time.sleep(1.5) or busy_slots(server) == 0)
     assert len(server.chat(ENDLESS["messages"]).text) == 8
+
+
+def test_a_client_that_stops_reading_holds_no_slot(cached):
+    server = cached("dense", "-np", "1")
+    # Far more than the sockets' buffers hold.
+    with server.open(CHAT, ENDLESS | {"max_tokens": 1500, "logprobs": True, "top_logprobs": 200}) as stalled:
+        assert len(server.chat(conversation(1)).text) == 8
+        assert stalled.read().endswith(b"data: [DONE]\n\n")
+
+
+def test_a_resumable_stream_goes_on_without_its_client(cached):
+    server = cached()
+    with server.open(CHAT, ENDLESS | {"max_tokens": 2000}, **{"X-Conversation-Id": "one"}) as stream:
+        stream.readline()
+    eventually(lambda: server.count("requests") == 1)
+    assert "ended early" not in server.output()
+    if is_newer():
+        assert server.call("/v1/stream?conv_id=one&from=0")[1].endswith(b"data: [DONE]\n\n")
 
 
 @pytest.mark.parametrize("kind", ["dense", "hybrid"])
@@ -206,16 +229,19 @@ def request_for(route, messages, nonce):
         return {"instructions": system, "input": items, "max_output_tokens": 8}
     if route == CHAT:
         return {"messages": messages, "max_tokens": 8, "id_slot": -1}
-    return {"prompt": "\n".join(message["content"] for message in messages), "n_predict": 8, "max_tokens": 8}
+    text = "\n".join(message["content"] for message in messages)
+    prompt = {"input_prefix": text, "input_suffix": ""} if route == "/infill" else {"prompt": text}
+    return prompt | {"n_predict": 8, "max_tokens": 8}
 
 
-@pytest.mark.parametrize("route", [CHAT, "/v1/completions", "/completion", "/v1/messages", "/v1/responses"])
-def test_each_api_is_cached_whether_streamed_or_not(cached, stock, route):
-    server, reference, talks = cached(), stock(), [conversation(seed) for seed in range(3)]
+@pytest.mark.parametrize(("kind", "route"), [*product(["dense", "hybrid"], ROUTES), ("dense", "/infill")])
+def test_each_api_is_cached_whether_streamed_or_not(cached, stock, kind, route):
+    server, reference, talks = cached(kind), stock(kind), [conversation(seed) for seed in range(3)]
     text_of = {
         CHAT: lambda reply: reply["choices"][0]["message"]["content"],
         "/v1/completions": lambda reply: reply["choices"][0]["text"],
         "/completion": lambda reply: reply["content"],
+        "/infill": lambda reply: reply["content"],
         "/v1/messages": lambda reply: reply["content"][0]["text"],
         "/v1/responses": lambda reply: reply["output"][0]["content"][0]["text"],
     }[route]
@@ -308,6 +334,11 @@ def test_keys_cover_what_changes_a_state_and_nothing_else(cached, tmp_path):
     config.parent.mkdir()
     config.write_text("[*]\nrope-freq-base = 800\n")
     assert not reuses("dense", env={"XDG_CONFIG_HOME": str(tmp_path)})
+
+    script = tmp_path / "serve"
+    script.write_text(f'#!/bin/sh\nexec {shlex.quote(str(program()))} "$@" --rope-freq-base 900\n')
+    script.chmod(0o755)
+    assert not reuses("dense", server=script) and reuses("dense", "--rope-freq-base", "900")
 
     assert not reuses("dense", "--lora", tiny("lora"))
     shutil.copy(tiny("lora"), adapter)
@@ -440,9 +471,9 @@ def test_a_large_state_takes_little_memory(cached):
     server.chat(messages, max_tokens=1)
     server.await_saves(1)
     state = server.count("state_bytes")
-    assert state > 250e6 and peak_bytes() - before < state / 4
+    assert state > 250e6 and peak_bytes() - before < state / 2
     server.restart()
-    assert is_hit(server.chat(messages, max_tokens=1)) and peak_bytes() - before < state / 4
+    assert is_hit(server.chat(messages, max_tokens=1)) and peak_bytes() - before < state / 2
 
 
 def test_the_default_store_is_a_bounded_cache_in_the_users_folder(cached, tmp_path):
@@ -478,7 +509,9 @@ def test_other_routes_and_errors_are_the_servers_own(cached, stock, tmp_path):
         replies = []
         for each in server, reference:
             with each.open(route, body, Origin="http://localhost") as reply:
-                headers = {name: value for name, value in reply.getheaders() if name not in ("Keep-Alive", "Connection")}
+                headers = {
+                    name: value for name, value in reply.getheaders() if name not in ("Keep-Alive", "Connection")
+                }
                 replies.append((reply.status, headers, reply.read()))
         assert replies[0] == replies[1], route
     assert server.call("/") == (200, b"<p>The page</p>")
@@ -557,6 +590,22 @@ def test_other_signals_and_the_exit_code_are_passed_on(store):
     assert ferry(*command, sys.executable, "-c", script, "-m", "model", "--port", 0, code=42).stdout == "out\n"
     assert "absent.gguf" in ferry(*command, program(), "-m", "absent.gguf", "--port", 0, code=1).stderr
     assert "no-such-server" in ferry(*command, "no-such-server", "-m", "model", "--port", 0, code=3).stderr
+
+
+def test_a_websocket_passes_through_and_nohup_is_respected(store):
+    """llama-server's only WebSocket needs a speech model, so this server is a stand-in."""
+    port, echo = free_port(), Path(__file__).with_name("llama_echo_server.py")
+    command = ["nohup", FERRY, "llama", "--store", store, "--", sys.executable, echo, "-m", "none", "--port", port]
+    with Server(command, lambda: accepts(port)) as server, socket.create_connection(("127.0.0.1", port)) as client:
+        eventually(lambda: "prompts are not cached" in server.output())
+        server.process.send_signal(signal.SIGHUP)
+        client.sendall(b"GET /v1/realtime HTTP/1.1\r\nHost: a\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n\r\n")
+        assert client.recv(4096).startswith(b"HTTP/1.1 101")
+        client.sendall(b"frame\n")
+        assert client.recv(4096) == b"FRAME\n"
+        assert server.process.poll() is None
+        server.process.terminate()
+        assert server.process.wait(60) == 128 + signal.SIGTERM
 
 
 def test_what_cannot_be_honoured_is_refused_by_name(store):

@@ -51,7 +51,9 @@ class Llama(Server):
     ):
         self.port, self.key, self.prefix = free_port(), key, prefix
         front = [] if ferry is None else [FERRY, "llama", *ferry, "--"]
-        super().__init__([*front, server or program(), "--port", self.port, "--metrics", *arguments], self._is_healthy, env)
+        super().__init__(
+            [*front, server or program(), "--port", self.port, "--metrics", *arguments], self._is_healthy, env
+        )
 
     def _is_healthy(self) -> bool:
         with contextlib.suppress(OSError):

@@ -30,11 +30,12 @@ pub fn run(args: Args, options: Options) -> Result<i32> {
         Some(url) => Target::new(&url, options)?.of_chunks(),
         None => Target::new(&format!("cache://{}", default_folder()?.display()), options)?,
     };
-    llama::run(settings, &with_a_size(store)?)
+    llama::run(&settings, &with_a_size(store)?)
 }
 
 fn default_folder() -> Result<PathBuf> {
-    let folder = llama::user_folder("XDG_CACHE_HOME", ".cache");
+    let given = std::env::var_os("XDG_CACHE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
+    let folder = given.or_else(|| Some(std::env::home_dir()?.join(".cache")));
     Ok(folder.ok_or_else(|| Error::invalid("there is no home folder for the cache; give --store"))?.join("ferry/llama"))
 }
 
@@ -43,6 +44,6 @@ fn with_a_size(store: Target) -> Result<Target> {
     let needs_one = store.kind == Kind::Cache && store.is_absent() && store.options.get("max_bytes").is_none();
     let parent = store.path().filter(|_| needs_one).and_then(|path| path.ancestors().find(|it| it.exists()));
     let Some(parent) = parent else { return Ok(store) };
-    let free = at(parent, llama::free_bytes(parent))?;
+    let free = at(parent, rustix::fs::statvfs(parent).map(|it| it.f_bavail * it.f_frsize).map_err(Into::into))?;
     Ok(store.with("max_bytes", (free / 10).min(MAX_DEFAULT_BYTES) >> 20 << 20))
 }

@@ -16,7 +16,7 @@ const HARMLESS: &str = "model model-url hf-repo hff hf-file docker-repo hft hf-t
     host port reuse-port api-prefix api-key api-key-file path static-path a alias tags to timeout threads-http \
     metrics endpoint-metrics props endpoint-props slots no-slots endpoint-slots cors-origins sleep-idle-seconds \
     ui no-ui webui no-webui ui-config ui-config-file webui-config webui-config-file media-path \
-    cache-ram sps slot-prompt-similarity warmup no-warmup perf no-perf mlock mmap no-mmap numa \
+    slot-save-path cache-ram sps slot-prompt-similarity warmup no-warmup perf no-perf mlock mmap no-mmap numa \
     t threads tb threads-batch C cpu-mask Cr cpu-range cpu-strict prio poll \
     v verbose log-verbose lv verbosity log-verbosity log-disable log-file log-colors log-prefix no-log-prefix \
     log-timestamps no-log-timestamps LLAMA_LOG_FILE LLAMA_LOG_COLORS LLAMA_LOG_VERBOSITY \
@@ -32,9 +32,8 @@ pub struct Sources(Vec<(PathBuf, Option<[i64; 4]>)>);
 
 impl Sources {
     pub fn find(settings: &Settings) -> Self {
-        let weights = settings.all.iter().filter(|setting| setting.is(WEIGHTS)).flat_map(files).map(|(file, _)| file);
         let mut sources = Self(Vec::new());
-        weights.chain(settings.value("model")).map(Path::new).for_each(|path| sources.add(path));
+        weights(settings).chain(settings.value("model")).map(Path::new).for_each(|path| sources.add(path));
         sources
     }
 
@@ -52,14 +51,16 @@ impl Sources {
         changed.inspect(|it| warn_once("prompts are not cached, since a file has changed", it.0.display())).is_none()
     }
 
-    /// `props` is the server's `/props`, and `pid` its process.
-    pub fn key_prefix(&mut self, settings: &Settings, props: &Value, pid: i32) -> Result<String> {
-        let model = Path::new(props["model_path"].as_str().ok_or_else(|| failure("/props names no model"))?);
+    /// `props` is the server's `/props`, `process` its folder in /proc, and `settings` its own.
+    pub fn key_prefix(&mut self, settings: &Settings, props: &Value, process: &Path) -> Result<String> {
+        let folder = at(process, process.join("cwd").read_link())?;
+        let model = &folder.join(props["model_path"].as_str().ok_or_else(|| failure("/props names no model"))?);
         self.add(model);
-        let mut facts = vec![props["build_info"].clone(), json!(build(pid)?), props["modalities"].clone()];
+        weights(settings).for_each(|file| self.add(&folder.join(file)));
+        let mut facts = vec![props["build_info"].clone(), json!(build(process)?), props["modalities"].clone()];
         facts.push(props["default_generation_settings"]["n_ctx"].clone());
         for setting in settings.all.iter().filter(|setting| !setting.is(HARMLESS)) {
-            facts.push(json!([setting.name, described(setting)?]));
+            facts.push(json!([setting.name, described(setting, &folder)?]));
         }
         let has_projector = props["modalities"].as_object().is_some_and(|all| all.values().any(|on| on == true));
         if has_projector && settings.value("mmproj").is_none() {
@@ -79,35 +80,38 @@ impl Sources {
     }
 }
 
+fn weights(settings: &Settings) -> impl Iterator<Item = &str> {
+    settings.all.iter().filter(|setting| setting.is(WEIGHTS)).flat_map(files).map(|(file, _)| file)
+}
+
 /// Each file's name, and its scale.
 fn files(setting: &Setting) -> impl Iterator<Item = (&str, &str)> {
     let items = setting.values.iter().flat_map(|value| value.split(','));
     items.map(|item| item.rsplit_once(':').filter(|_| setting.name.ends_with("-scaled")).unwrap_or((item, "")))
 }
 
-fn described(setting: &Setting) -> Result<Vec<Value>> {
+fn described(setting: &Setting, folder: &Path) -> Result<Vec<Value>> {
     if setting.is(WEIGHTS) {
-        return files(setting).map(|(file, scale)| Ok(json!([contents(Path::new(file))?, scale]))).collect();
+        return files(setting).map(|(file, scale)| Ok(json!([contents(&folder.join(file))?, scale]))).collect();
     }
-    let if_a_file = |value| Some(Path::new(value)).filter(|path| path.is_file()).map(contents).transpose();
+    let if_a_file = |value| Some(folder.join(value)).filter(|path| path.is_file()).map(|it| contents(&it)).transpose();
     setting.values.iter().map(|value| Ok(json!([value, if_a_file(value)?]))).collect()
 }
 
 /// A build from source has no number, so this goes by the code that is running.
-fn build(pid: i32) -> Result<BTreeSet<String>> {
-    let process = PathBuf::from(format!("/proc/{pid}"));
-    let maps = at(&process, std::fs::read_to_string(process.join("maps")))?;
+fn build(process: &Path) -> Result<BTreeSet<String>> {
+    let maps = at(process, std::fs::read_to_string(process.join("maps")))?;
     let mapped = maps.lines().filter_map(|line| Some(&line[line.find('/')?..]));
     let is_ours = |path: &&str| LIBRARIES.iter().any(|name| path.rsplit('/').next().unwrap_or(path).starts_with(name));
     let mut code: BTreeSet<_> = mapped.filter(is_ours).map(PathBuf::from).collect();
-    code.insert(at(&process, process.join("exe").read_link())?);
+    code.insert(at(process, process.join("exe").read_link())?);
     code.iter().map(|path| contents(path)).collect()
 }
 
 /// With its numbered parts.
 fn contents(path: &Path) -> Result<String> {
     at(path, path.metadata())?;
-    let file = Target::new(&Path::new(".").join(path).to_string_lossy(), Options::default())?.as_file();
+    let file = Target::new(&path.to_string_lossy(), Options::default())?.as_file();
     let (folder, name) = file.ok_or_else(|| failure(format!("{} is not a file", path.display())))?;
     folder.open_fs()?.model_identity(&name, &[])?.data().ok_or_else(|| failure("the library gave no identity"))
 }

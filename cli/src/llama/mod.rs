@@ -22,7 +22,6 @@ mod upstream;
 
 use std::collections::BTreeSet;
 use std::fmt::Display;
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -33,7 +32,6 @@ use self::identity::Sources;
 use self::process::Process;
 use self::proxy::Proxy;
 use self::scratch::Scratch;
-pub use self::scratch::free_bytes;
 pub use self::settings::Settings;
 use self::store::Store;
 use self::uploads::Uploads;
@@ -47,16 +45,16 @@ use crate::target::Target;
 const STOP_LIMIT: Duration = Duration::from_secs(30);
 
 /// Serves until the server ends, and gives its exit code.
-pub fn run(settings: Settings, target: &Target) -> Result<i32> {
+pub fn run(settings: &Settings, target: &Target) -> Result<i32> {
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build()?;
-    let listeners = runtime.block_on(listener::bind(&settings))?;
+    let listeners = runtime.block_on(listener::bind(settings))?;
     let (store, scratch) = (Arc::new(Store::open(target)?), Scratch::new()?);
-    let (sources, uploads) = (Sources::find(&settings), Uploads::start(store.clone()));
-    let server = Upstream::new(scratch.socket(), &settings)?;
-    let mut process = Process::start(&settings, &scratch)?;
+    let (sources, uploads) = (Sources::find(settings), Uploads::start(store.clone()));
+    let server = Upstream::new(scratch.socket(), settings)?;
+    let mut process = Process::start(settings, &scratch)?;
 
     let proxy = Arc::new(Proxy::new(server.clone()));
-    let cache = Cache::start(server, settings, sources, store, scratch.folder(), uploads.clone());
+    let cache = Cache::start(server, sources, store, scratch.folder(), uploads.clone());
     runtime.spawn(proxy.clone().use_cache(cache));
     for listener in listeners {
         runtime.spawn(listener.serve(proxy.clone()));
@@ -72,12 +70,6 @@ pub fn run(settings: Settings, target: &Target) -> Result<i32> {
         output::warn("stopping before the last prompts were stored");
     }
     Ok(code)
-}
-
-/// An XDG base folder.
-pub fn user_folder(variable: &str, default: &str) -> Option<PathBuf> {
-    let given = std::env::var_os(variable).map(PathBuf::from).filter(|path| path.is_absolute());
-    given.or_else(|| Some(std::env::home_dir()?.join(default)))
 }
 
 /// For what would be the same for every request.

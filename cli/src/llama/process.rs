@@ -26,7 +26,10 @@ pub struct Process {
 impl Process {
     /// Call it on the main thread: the kernel kills the child when the thread that started it ends.
     pub fn start(settings: &Settings, scratch: &Scratch) -> Result<Self> {
-        let signals = Signals::new([SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2])?;
+        let signals = Signals::new([SIGCHLD, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2])?;
+        if !is_under_nohup()? {
+            signals.add_signal(SIGHUP)?;
+        }
         let (program, parent) = (Path::new(&settings.command[0]), process::getpid());
         let mut command = Command::new(program);
         command.args(&settings.command[1..]).arg("--host").arg(scratch.socket());
@@ -77,6 +80,12 @@ impl Process {
             let _ = process::kill_process_group(Pid::from_child(&self.child), signal);
         }
     }
+}
+
+fn is_under_nohup() -> Result<bool> {
+    let status = std::fs::read_to_string("/proc/self/status")?;
+    let ignored = status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
+    Ok(ignored.is_some_and(|mask| mask >> (SIGHUP - 1) & 1 == 1))
 }
 
 fn asks_to_stop(signal: i32) -> bool {

@@ -16,7 +16,8 @@ use tokio::sync::SetOnce;
 
 use super::cache::Cache;
 use super::prompt::{Completion, ROUTES};
-use super::reply::{self, Reply};
+use super::reply;
+use super::slots::Stray;
 use super::upstream::{Body, Upstream, body, json_of};
 use super::{blocking, failure, metrics};
 use crate::codes::FERRY_UNAVAILABLE;
@@ -66,13 +67,13 @@ impl Proxy {
         let (is_post, is_upgrade) = (head.method == Method::POST, head.headers.contains_key(UPGRADE));
         if !self.cache.initialized() && self.server.is_loading().await {
             let is_page = head.method == Method::GET && !is_upgrade;
-            return if is_page { self.forward(head, incoming.boxed(), ()).await } else { Ok(loading()) };
+            return if is_page { self.forward(head, incoming.boxed(), None).await } else { Ok(loading()) };
         }
         let cache = self.cache.wait().await;
         let may_use_slot = (is_post || is_upgrade) && !SLOTLESS.split(' ').any(|end| route.ends_with(end));
         if !may_use_slot {
             let is_metrics = head.method == Method::GET && route == "/metrics";
-            let response = self.forward(head, incoming.boxed(), ()).await?;
+            let response = self.forward(head, incoming.boxed(), None).await?;
             return if is_metrics { with_our_metrics(response).await } else { Ok(response) };
         }
 
@@ -92,13 +93,13 @@ impl Proxy {
                 "Ferry manages this server's slots",
             ));
         }
-        let Some(cache) = cache else { return self.forward(head, incoming.boxed(), ()).await };
+        let Some(cache) = cache else { return self.forward(head, incoming.boxed(), None).await };
         if props["is_sleeping"] == true {
             cache.slots.forget_all();
         }
         match ROUTES.into_iter().find(|known| is_post && *known == route) {
             Some(route) => self.complete(cache, route, head, incoming).await,
-            None => self.forward(head, incoming.boxed(), cache.admit_stray().await).await,
+            None => self.forward(head, incoming.boxed(), Some(cache.admit_stray().await)).await,
         }
     }
 
@@ -127,28 +128,26 @@ impl Proxy {
         let completion = blocking(move || Ok(Completion::parse(route, json))).await?;
         match completion.filter(|completion| cache.can_serve(completion)) {
             Some(completion) => cache.serve(completion, head).await.map(relayed),
-            None => self.forward(head, body(bytes), cache.admit_stray().await).await,
+            None => self.forward(head, body(bytes), Some(cache.admit_stray().await)).await,
         }
     }
 
-    /// `guard` is kept for as long as the reply, or the WebSocket that it opens.
-    async fn forward(
-        &self,
-        mut head: Parts,
-        content: Body,
-        guard: impl Send + Sync + Unpin + 'static,
-    ) -> Result<Response<Body>> {
+    /// `stray` is kept for as long as the reply, or the WebSocket that it opens.
+    async fn forward(&self, mut head: Parts, content: Body, stray: Option<Stray>) -> Result<Response<Body>> {
         let (client, is_resumable) = (head.extensions.remove::<OnUpgrade>(), reply::is_resumable(&head));
         let mut response = self.server.send(Request::from_parts(head, content)).await?;
         let Some(client) = client.filter(|_| response.status() == StatusCode::SWITCHING_PROTOCOLS) else {
-            return Ok(relayed(response).map(|content| Reply::new(content, guard, |_, _| (), is_resumable).boxed()));
+            return Ok(relayed(response).map(|content| match stray {
+                Some(stray) => reply::relay(content, is_resumable, move |_| stray.keep()),
+                None => content.boxed(),
+            }));
         };
         let server = hyper::upgrade::on(&mut response);
         tokio::spawn(async move {
             if let Ok((client, server)) = tokio::try_join!(client, server) {
                 let _ = tokio::io::copy_bidirectional(&mut TokioIo::new(client), &mut TokioIo::new(server)).await;
             }
-            drop(guard);
+            drop(stray);
         });
         Ok(response.map(BodyExt::boxed))
     }

@@ -1,62 +1,54 @@
 //! A reply on its way to the client, and what it tells of the prompt's reuse.
 
 use std::pin::Pin;
-use std::task::{Context, Poll, ready};
+use std::task::{Context, Poll};
 
 use bytes::Bytes;
 use http_body_util::BodyExt;
-use hyper::body::{Body, Frame, Incoming, SizeHint};
+use hyper::body::{Frame, Incoming};
 use hyper::http::request::Parts;
 use memchr::memmem;
+use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 
-/// Keeps `T` until the server has finished, and shows it each piece before the client gets it.
-pub struct Reply<T: Send + 'static> {
-    parts: Option<(Incoming, T)>,
-    observe: fn(&mut T, &[u8]),
-    is_resumable: bool,
+use super::upstream::Body;
+
+/// Shows `observe` each piece before the client gets it, and drops it when the server has finished. As in the server
+/// itself, a client that reads slowly has its reply kept for it, and holds no slot.
+pub fn relay(mut content: Incoming, is_resumable: bool, mut observe: impl FnMut(&[u8]) + Send + 'static) -> Body {
+    let (client, frames) = unbounded_channel();
+    tokio::spawn(async move {
+        loop {
+            let frame = tokio::select! {
+                biased;
+                frame = content.frame() => frame,
+                () = client.closed(), if !is_resumable => None,
+            };
+            let Some(frame) = frame else { break };
+            frame.iter().filter_map(Frame::data_ref).for_each(|data| observe(data));
+            let is_broken = frame.is_err();
+            if (client.send(frame).is_err() && !is_resumable) || is_broken {
+                break;
+            }
+        }
+        drop(observe);
+    });
+    Frames(frames).boxed()
 }
 
-impl<T: Send + 'static> Reply<T> {
-    pub fn new(content: Incoming, observer: T, observe: fn(&mut T, &[u8]), is_resumable: bool) -> Self {
-        Self { parts: Some((content, observer)), observe, is_resumable }
+struct Frames(UnboundedReceiver<hyper::Result<Frame<Bytes>>>);
+
+impl hyper::body::Body for Frames {
+    type Data = Bytes;
+    type Error = hyper::Error;
+
+    fn poll_frame(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<Option<hyper::Result<Frame<Bytes>>>> {
+        self.0.poll_recv(context)
     }
 }
 
 /// The server goes on with such a request after its client has left.
 pub fn is_resumable(request: &Parts) -> bool {
     request.headers.contains_key("x-conversation-id")
-}
-
-impl<T: Send + Unpin + 'static> Body for Reply<T> {
-    type Data = Bytes;
-    type Error = hyper::Error;
-
-    fn poll_frame(self: Pin<&mut Self>, context: &mut Context) -> Poll<Option<hyper::Result<Frame<Bytes>>>> {
-        let this = self.get_mut();
-        let Some((content, observer)) = &mut this.parts else { return Poll::Ready(None) };
-        let frame = ready!(Pin::new(content).poll_frame(context));
-        match &frame {
-            Some(Ok(frame)) => (this.observe)(observer, frame.data_ref().map_or(&[], |data| data)),
-            _ => this.parts = None,
-        }
-        Poll::Ready(frame)
-    }
-
-    fn size_hint(&self) -> SizeHint {
-        self.parts.as_ref().map_or(SizeHint::with_exact(0), |(content, _)| content.size_hint())
-    }
-}
-
-impl<T: Send + 'static> Drop for Reply<T> {
-    fn drop(&mut self) {
-        let Some((mut content, mut observer)) = self.parts.take().filter(|_| self.is_resumable) else { return };
-        let observe = self.observe;
-        tokio::spawn(async move {
-            while let Some(Ok(frame)) = content.frame().await {
-                observe(&mut observer, frame.data_ref().map_or(&[], |data| data));
-            }
-        });
-    }
 }
 
 /// Quotes are escaped inside JSON strings, so generated text matches none of these.

@@ -1,12 +1,14 @@
 //! The private folder that holds the server's socket, and the slot files that pass between the two processes.
 
 use std::fs::{File, Permissions};
-use std::io;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::os::unix::net::SocketAddr;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
+use rustix::fs::{FallocateFlags, fallocate};
+use rustix::io::Errno;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -48,16 +50,32 @@ impl SlotFile {
         Ok(Self { file: at(folder, tempfile::tempfile_in(folder))?, folder: folder.to_owned() })
     }
 
+    /// Taking the space at once also makes the writes several times cheaper.
+    pub fn reserve(&self, bytes: u64) -> Result<()> {
+        match fallocate(&self.file, FallocateFlags::empty(), 0, bytes) {
+            Err(Errno::OPNOTSUPP) => Ok(()),
+            result => at(&self.folder, result.map_err(Into::into)),
+        }
+    }
+
     /// Has the server `save` or `restore` a slot, through a link that lasts as long as the call.
     pub async fn transfer(&self, server: &Upstream, slot: usize, action: &str) -> Result<Value> {
         let target = format!("/proc/{}/fd/{}", std::process::id(), self.file.as_raw_fd());
         let link = tempfile::Builder::new().prefix("slot-").make_in(&self.folder, |path| symlink(&target, path));
         let link = at(&self.folder, link)?;
         let name = link.path().file_name().unwrap_or_default().to_string_lossy();
-        server.post(&format!("/slots/{slot}?action={action}"), json!({"filename": name})).await
+        let route = format!("/slots/{slot}?action={action}");
+        // ext4 writes a file to the disk at the first close after its truncation. Better now than when it is whole.
+        let close_early = async {
+            while self.file.metadata().is_ok_and(|file| file.len() == 0) {
+                tokio::time::sleep(Duration::from_millis(1)).await;
+            }
+            drop(File::open(&target));
+            std::future::pending().await
+        };
+        tokio::select! {
+            reply = server.post(&route, json!({"filename": name})) => reply,
+            never = close_early => never,
+        }
     }
-}
-
-pub fn free_bytes(folder: &Path) -> io::Result<u64> {
-    Ok(rustix::fs::statvfs(folder).map(|space| space.f_bavail * space.f_frsize)?)
 }

@@ -1,11 +1,12 @@
 //! What llama-server is told, by its config files, its environment and its arguments.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use super::user_folder;
 use crate::error::{Error, Result, at};
 use crate::output;
 
+const VARIABLES: [&str; 4] = ["LLAMA_", "GGML_", "MTMD_", "AIP_MODE"];
 /// The short flags and the variables that are looked at, by their long names.
 const ALIASES: &str = "m=model mu=model-url hf=hf-repo hfr=hf-repo dr=docker-repo mm=mmproj mmu=mmproj-url np=parallel \
     n-parallel=parallel kvu=kv-unified no-kvu=no-kv-unified cram=cache-ram ag=agent webui-mcp-proxy=ui-mcp-proxy \
@@ -55,13 +56,28 @@ impl Setting {
 }
 
 impl Settings {
+    /// Those that the user gave, unless Ferry cannot honour them.
     pub fn read(words: &[String]) -> Result<Self> {
+        let settings = Self::of(words, Path::new("/proc/self"))?;
+        settings.check().map(|()| settings)
+    }
+
+    /// Those that the server has, to which a script may have added.
+    pub fn of_process(process: &Path) -> Result<Self> {
+        Self::of(&strings(&process.join("cmdline"))?, process)
+    }
+
+    fn of(words: &[String], process: &Path) -> Result<Self> {
+        let environment = strings(&process.join("environ"))?;
+        let variables: BTreeMap<_, _> = environment.iter().filter_map(|entry| entry.split_once('=')).collect();
         let is_flag = |word: &str| word.starts_with('-') && word.parse::<f64>().is_err();
         let (program, arguments) = words.split_at(words.iter().position(|word| is_flag(word)).unwrap_or(words.len()));
         if program.is_empty() {
             return Err(Error::invalid("the command must start with the server, as in: -- llama-server -m FILE"));
         }
-        let mut settings = Self { all: config_files().chain(variables()).collect(), command: program.to_vec() };
+        let own = variables.iter().filter(|(name, _)| VARIABLES.iter().any(|start| name.starts_with(start)));
+        let all = config_files(&variables).chain(own.map(|(name, value)| Setting::new(name, Some(value)))).collect();
+        let mut settings = Self { all, command: program.to_vec() };
         for word in arguments {
             match settings.all.last_mut() {
                 Some(last) if !is_flag(word) || (last.is("api-key") && last.values.is_empty()) => {
@@ -73,7 +89,7 @@ impl Settings {
                 settings.command.push(word.clone());
             }
         }
-        settings.check().map(|()| settings)
+        Ok(settings)
     }
 
     fn check(&self) -> Result<()> {
@@ -120,8 +136,9 @@ impl Settings {
     }
 }
 
-fn config_files() -> impl Iterator<Item = Setting> {
-    let folders = [Some(PathBuf::from("/etc")), user_folder("XDG_CONFIG_HOME", ".config")];
+fn config_files(variables: &BTreeMap<&str, &str>) -> impl Iterator<Item = Setting> {
+    let folder = |name| variables.get(name).filter(|path| !path.is_empty()).map(PathBuf::from);
+    let folders = [Some("/etc".into()), folder("XDG_CONFIG_HOME").or_else(|| Some(folder("HOME")?.join(".config")))];
     let read = |folder: PathBuf| std::fs::read(folder.join("llama.cpp/config.ini")).ok();
     let parse = |bytes: Vec<u8>| -> Vec<_> {
         let mut applies = true;
@@ -137,10 +154,7 @@ fn config_files() -> impl Iterator<Item = Setting> {
     folders.into_iter().flatten().filter_map(read).flat_map(parse)
 }
 
-fn variables() -> impl Iterator<Item = Setting> {
-    let text = |text: std::ffi::OsString| text.to_string_lossy().into_owned();
-    let mut all: Vec<_> = std::env::vars_os().map(|(name, value)| (text(name), text(value))).collect();
-    all.retain(|(name, _)| ["LLAMA_", "GGML_", "MTMD_", "AIP_MODE"].iter().any(|start| name.starts_with(start)));
-    all.sort();
-    all.into_iter().map(|(name, value)| Setting::new(&name, Some(&value)))
+/// A file of /proc that ends each with a NUL.
+fn strings(path: &Path) -> Result<Vec<String>> {
+    Ok(String::from_utf8_lossy(&at(path, std::fs::read(path))?).split_terminator('\0').map(str::to_owned).collect())
 }

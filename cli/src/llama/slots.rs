@@ -178,6 +178,11 @@ impl Slots {
 
 pub struct Stray(watch::Sender<Table>);
 
+impl Stray {
+    /// For a closure that is to own it.
+    pub fn keep(&self) {}
+}
+
 impl Drop for Stray {
     fn drop(&mut self) {
         self.0.send_modify(|table| (table.strays, table.epoch) = (table.strays - 1, table.epoch + 1));

@@ -47,7 +47,10 @@ pub struct Store {
 
 impl Store {
     pub fn open(target: &Target) -> Result<Self> {
-        let kv = target.open_kv()?;
+        // A tier that hangs is passed over only if it has a shorter limit than the request.
+        let limits = target.tiers().into_iter().map(|(name, _)| format!("tier.{name}.timeout"));
+        let unset = limits.filter(|option| target.options.get(option).is_none());
+        let kv = unset.fold(target.clone(), |target, option| target.with(&option, "1500ms")).open_kv()?;
         let capacity = if target.kind == Kind::Cache { kv.figures()?.get("max_bytes").copied() } else { None };
         let shown = target.shown() + &capacity.map(|bytes| format!(" ({})", output::size(bytes))).unwrap_or_default();
         let (reader, writer) = (kv.within(READ_LIMIT), kv.within(WRITE_LIMIT));

@@ -53,7 +53,6 @@ impl Cache {
     /// Waits for the model to load. An error says why its prompts cannot be cached.
     pub async fn start(
         server: Upstream,
-        settings: Settings,
         mut sources: Sources,
         store: Arc<Store>,
         scratch: PathBuf,
@@ -62,14 +61,16 @@ impl Cache {
         while server.is_loading().await {
             tokio::time::sleep(LOADING_POLL).await;
         }
-        let (props, pid) = (server.get("/props").await?, server.pid().await?);
+        let (props, process) = (server.get("/props").await?, PathBuf::from(format!("/proc/{}", server.pid().await?)));
+        let settings = Settings::of_process(&process)?;
         let count =
             props["total_slots"].as_u64().filter(|it| *it > 0).ok_or_else(|| failure("the server has no slots"))?;
         let context = props["default_generation_settings"]["n_ctx"].as_u64().unwrap_or(u32::MAX.into());
         let (shares_context, shows_slots) = (settings.slots_share_context(), props["endpoint_slots"] == true);
         let adapters = server.get("/lora-adapters").await?.as_array().map_or(0, Vec::len);
         let abilities = probe::abilities(&server, &scratch, count as usize).await?;
-        let (prefix, sources) = blocking(move || Ok((sources.key_prefix(&settings, &props, pid)?, sources))).await?;
+        let (prefix, sources) =
+            blocking(move || Ok((sources.key_prefix(&settings, &props, &process)?, sources))).await?;
         output::note(&format!("caching prompts in {}, under {prefix}", store.shown));
         store.key_prefix.get_or_init(|| prefix);
         if !abilities.rolls_back {

@@ -7,14 +7,13 @@ use parking_lot::Mutex;
 
 use super::Cache;
 use crate::error::Result;
+use crate::llama::blocking;
 use crate::llama::metrics::Counter;
 use crate::llama::prompt::Prompt;
-use crate::llama::scratch::{SlotFile, free_bytes};
+use crate::llama::scratch::SlotFile;
 use crate::llama::slots::{Epoch, Held, Lease};
 use crate::llama::store::Stored;
 use crate::llama::uploads::Lineage;
-use crate::llama::{blocking, failure};
-use crate::output;
 
 /// A state is restored only if it spares at least one part in so many of its own length.
 const MIN_GAIN: usize = 32;
@@ -65,10 +64,7 @@ impl Cache {
         let (_permit, store, scratch) = (self.restores.acquire().await, self.store.clone(), self.scratch.clone());
         let fetch = blocking(move || {
             let (manifest, state) = (store.manifest(hint.manifest)?, SlotFile::new(&scratch)?);
-            if manifest.file_bytes() > free_bytes(&scratch)? {
-                let size = output::size(manifest.file_bytes());
-                return Err(failure(format!("{} has no room for a state of {size}", scratch.display())));
-            }
+            state.reserve(manifest.file_bytes())?;
             store.read(&manifest, &state.file).map(|()| (manifest, state))
         });
         // After a failure the next save stores everything, which replaces what was damaged.

@@ -12,7 +12,7 @@ use super::Cache;
 use crate::error::Result;
 use crate::llama::metrics::Counter;
 use crate::llama::prompt::Completion;
-use crate::llama::reply::{self, Reply, Usage};
+use crate::llama::reply::{self, Usage};
 use crate::llama::slots::{Held, Lease};
 use crate::llama::upstream::{Body, body};
 use crate::llama::{failure, warn_once};
@@ -52,8 +52,8 @@ impl Cache {
         if response.headers().contains_key(CONTENT_LENGTH) {
             slot.close();
         }
-        let turn = Turn { cache: self.clone(), slot, route, restore_time, usage: Usage::default() };
-        Ok(response.map(|content| Reply::new(content, turn, Turn::read, is_resumable).boxed()))
+        let mut turn = Turn { cache: self.clone(), slot, route, restore_time, usage: Usage::default() };
+        Ok(response.map(|content| reply::relay(content, is_resumable, move |piece| turn.read(piece))))
     }
 }
 
