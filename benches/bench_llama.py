@@ -13,7 +13,6 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from harness import report
-
 from support import BUILD, llama
 from support.llama_server import Answer, Json, Llama, conversation, followed
 

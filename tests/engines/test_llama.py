@@ -1,4 +1,4 @@
-"""`ferry llama` around a real llama-server. Its answers are compared with those of a stock server that never restarts."""
+"""`ferry llama` around a real llama-server, compared with a stock server that never restarts."""
 
 import base64
 import contextlib
