@@ -16,7 +16,7 @@ from harness import report
 from support import BUILD, llama
 from support.llama_server import Answer, Json, Llama, conversation, followed
 
-ROUNDS, RESTARTS, SHORT_MISSES = 2, 5, 10
+ROUNDS, RESTARTS, SHORT_MISSES = 3, 5, 10
 LONG_BOATS, SHORT_BOATS = 120, 12
 # A user's pause before the next request.
 PAUSE_S = 0.3

@@ -23,9 +23,9 @@ use crate::target::{Kind, Target};
 const READ_LIMIT: Duration = Duration::from_secs(2);
 const WRITE_LIMIT: Duration = Duration::from_secs(20);
 const PACK_BYTES: usize = 2 << 20;
-const PACKS_PER_GET: usize = 4;
+const PACKS_PER_GET: usize = 2;
 const PACKS_PER_PUT: usize = 8;
-const MAX_READERS: usize = 8;
+const MAX_READERS: usize = 16;
 const PIECE_BYTES: std::ops::RangeInclusive<u64> = 2 << 10..=1 << 20;
 
 /// What the store is known to have of a conversation, which its next save need not repeat.
@@ -115,7 +115,7 @@ impl Store {
             Ok(())
         };
         std::thread::scope(|scope| {
-            let count = (manifest.packs.len() / (4 * PACKS_PER_GET)).clamp(2, MAX_READERS);
+            let count = (manifest.packs.len() / (4 * PACKS_PER_GET)).clamp(4, MAX_READERS);
             let start = |_| scope.spawn(|| read().inspect_err(|_| *work.lock() = None));
             let readers: Vec<_> = (0..count).map(start).collect();
             readers.into_iter().try_for_each(|reader| reader.join().map_err(|_| failure("a reader panicked"))?)
