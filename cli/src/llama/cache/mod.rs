@@ -41,7 +41,7 @@ pub struct Cache {
     shares_context: bool,
     shows_slots: bool,
     restores: Semaphore,
-    /// Restores share it, so that no stray starts during one.
+    /// Restores share it, so that no stray or unpinned request starts during one.
     stray_gate: RwLock<()>,
     /// The server writes one slot file at a time.
     saving: Mutex<()>,
@@ -119,7 +119,7 @@ impl Cache {
         self.slots.stray()
     }
 
-    /// A stray may have left another prompt in a slot, which is only a miss. With adapters it may have left other
+    /// A stray may have left another prompt in the slot, which is only a miss. With adapters it may have left other
     /// weights' state, which must be neither saved nor mixed with a restored one.
     fn is_safe(&self, since: Epoch) -> bool {
         (self.adapters == 0 || self.slots.is_current(since)) && self.sources.are_unchanged()

@@ -36,7 +36,7 @@ impl Cache {
             slot.hold(None);
         }
         let (start, have) = (Instant::now(), held.map_or(0, |held| prompt.shared_with(&held.prompt)));
-        let restored = self.restore(slot, prompt, have, epoch).await;
+        let restored = if epoch.is_some() { self.restore(slot, prompt, have, epoch).await } else { Ok(false) };
         let restored = restored.inspect_err(|error| Counter::FailedRestores.fail("a prompt was not restored", error));
         slot.mark_used();
         restored.unwrap_or(false).then(|| start.elapsed())
@@ -85,7 +85,8 @@ impl Cache {
         epoch: Epoch,
     ) -> Result<bool> {
         let _gate = self.stray_gate.read().await;
-        if !self.is_safe(epoch) {
+        // A stray could take the slot between the next two steps, and undo the first.
+        if self.slots.epoch().is_none() || !self.is_safe(epoch) {
             return Ok(false);
         }
         slot.hold(None);

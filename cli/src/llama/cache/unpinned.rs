@@ -31,6 +31,7 @@ impl Cache {
         slot: &mut Lease,
         launch: MutexGuard<'_, ()>,
     ) -> Result<(Response<Incoming>, bool)> {
+        let gate = self.stray_gate.write().await;
         let before = self.server.get("/slots").await?;
         let mut response = std::pin::pin!(self.server.send(request));
         loop {
@@ -40,7 +41,7 @@ impl Cache {
                 return Ok((response?, is_found));
             }
             if is_found {
-                drop(launch);
+                drop((launch, gate));
                 return Ok((response.await?, true));
             }
         }
