@@ -207,6 +207,8 @@ def test_gc_beside_a_running_server_gives_it_only_misses(place, kv):
         assert (
             sum(on(place, "gc", *rule)[-1]["entries"] for rule in [["--max-bytes", "9000"], ["--model", "m"]] * 2) > 0
         )
+        # An empty store would be an error.
+        fill(kv, ["another"])
         assert on(place, "verify")[-1]["damaged"] == 0
     finally:
         stop.set()
