@@ -5,6 +5,7 @@ FERRY_TRACE names a copy of Mooncake's conversation_trace.jsonl, for the hit rat
 
 import json
 import os
+import random
 import tempfile
 from collections import OrderedDict
 from collections.abc import Callable
@@ -86,6 +87,37 @@ def disk() -> None:
         report("Disk get, 8 MiB", "GiB/s", get["gib_s"], "fio", theirs["gib_s"], at_least=0.85)
 
 
+def age(url: str) -> None:
+    """Small chunks once, and then any sizes from 16 KiB to 80 MiB, all of them used in no order."""
+    rng, zeros = random.Random(1), memoryview(bytes(80 * MIB))
+    mixes: list[Callable[[], int]] = [
+        lambda: 16 * KIB,
+        lambda: rng.choice([MIB, 720 * KIB]),
+        lambda: int(16 * KIB * 5120 ** rng.random()),
+        lambda: rng.choice([16 * KIB, 48 * KIB, 720 * KIB]),
+    ]
+    with Runtime() as runtime, Kv(runtime, url, max_bytes="1GiB") as kv:
+        for mix, (size, turnovers) in enumerate(zip(mixes, (1, 10, 5, 1), strict=True)):
+            keys, written = list[str](), 0
+            while written < turnovers << 30:
+                chunks = {f"{mix} {len(keys) + i}": zeros[: size()] for i in range(32)}
+                kv.put(chunks).ok()
+                keys, written = keys + list(chunks), written + sum(map(len, chunks.values()))
+                kv.exists(*rng.choices(keys, k=32)).wait()
+
+
+def aged() -> None:
+    """The timed chunks take 7/8 of the cache, since an aged one keeps a little room free."""
+    shape = (LARGE[0], LARGE[1] * 7 // 8)
+    for parent, name in (("/dev/shm", "RAM"), (str(BUILD), "disk")):
+        with tempfile.TemporaryDirectory(dir=parent) as folder:
+            urls = [f"cache://{folder}/{kind}" for kind in ("aged", "new")]
+            age(urls[0])
+            for operation in ("put", "get"):
+                old, new = take_turns(*(ferry(operation, shape, url, "max_bytes=1GiB") for url in urls))
+                report(f"Aged {name} {operation}, 8 MiB", "GiB/s", old["gib_s"], "new", new["gib_s"], at_least=0.85)
+
+
 def files() -> None:
     for parent, name in (("/dev/shm", "on tmpfs"), (str(BUILD), "in the page cache")):
         with tempfile.TemporaryDirectory(dir=parent) as ours, tempfile.TemporaryDirectory(dir=parent) as other:
@@ -146,6 +178,6 @@ def hit_rate() -> None:
 
 
 def main() -> None:
-    for case in (ram, mooncake, disk, files, entries, hit_rate):
+    for case in (ram, mooncake, disk, aged, files, entries, hit_rate):
         if case.__name__ in os.environ.get("CASES", case.__name__).split():
             case()

@@ -767,7 +767,8 @@ ferry_status ferry_kv_delete(ferry_kv *kv,
 
 // With the option write=behind, completes when every put that had completed before this call has reached the last
 // store, or has failed to. If any has failed since the last flush, it gives the first one's error, and the keys (the
-// latest 1,000) as its entries. Close does not wait for such puts, so flush first.
+// latest 1,000) as its entries. It also waits for what other handles have left in a first tier that is a cache.
+// Close waits at most 5 seconds for such puts.
 // Without write=behind it gives OK at once.
 ferry_status ferry_kv_flush(ferry_kv *kv, const ferry_submit *submit, ferry_request **out);
 

@@ -1,8 +1,8 @@
 //! The library's own parsers, with as little around them as they need.
 #![allow(dead_code, unused_imports)]
 
-#[path = "../../src/chunks/cache/format.rs"]
-pub mod cache_format;
+#[path = "../../tests/interleavings/cache.rs"]
+pub mod cache;
 #[path = "../../src/mq/protocol/msgpack.rs"]
 pub mod msgpack;
 #[path = "../../src/store/s3/profile_file.rs"]
@@ -23,6 +23,15 @@ pub mod memory {
     mod checksum;
     pub use self::checksum::Crc;
 }
+
+mod chunks {
+    pub use crate::cache;
+}
+
+/// There is one thread.
+fn switch() {}
+
+fn let_others_run() {}
 
 pub mod mq {
     pub const MAX_PAYLOADS: usize = 256;

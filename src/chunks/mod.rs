@@ -17,9 +17,9 @@ use tokio::time::Instant;
 use self::batch::Reporter;
 pub use self::batch::{Answer, Batch, Item, Results, past_cutoff};
 pub use self::breaker::{Access, Breaker, BreakerOptions};
-use self::cache::Cache;
 #[cfg(test)]
 pub use self::cache::region_starts as cache_regions;
+pub use self::cache::{Cache, KeyHold, Pin};
 use self::objects::Objects;
 pub use self::record::Record;
 use self::valkey::{Valkey, ValkeyUrl};
@@ -146,6 +146,11 @@ pub trait ChunkStore: Send + Sync {
         None
     }
 
+    /// Only a cache can pin chunks.
+    fn as_cache(self: Arc<Self>) -> Option<Arc<Cache>> {
+        None
+    }
+
     /// For a store that can make all its processes take turns at a key: a claim for each item.
     async fn claim(self: Arc<Self>, _batch: &Batch<()>) -> Option<Result<Vec<Claim>>> {
         None
@@ -193,7 +198,7 @@ impl Checks {
     fn new(scope: &Scope, options: &mut Options) -> Result<Self> {
         let (verify, is_required) = (options.flag("verify", true)?, options.flag("require_checksum", false)?);
         if is_required && !verify {
-            return Err(Error::invalid("option require_checksum needs verify=true"));
+            return Err(Error::option("require_checksum", "needs verify=true"));
         }
         let reads = |checksum| {
             scope.runtime().metrics.counter("ferry_kv_reads_total", "Chunks read.", &[("checksum", checksum)])
@@ -252,4 +257,6 @@ pub struct PutMode {
     pub single: bool,
     /// With `create_only`, for a fill: `Conflict` too if the store knows that the key was deleted after this.
     pub read_at: Option<Instant>,
+    /// A cache pins the chunk for upload, or gives `Conflict` if its pinned chunks would have more bytes than this.
+    pub pin_within: Option<u64>,
 }

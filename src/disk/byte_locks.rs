@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io;
+use std::ops::Deref;
 use std::os::fd::AsRawFd;
 
 use nix::errno::Errno;
@@ -10,37 +11,90 @@ use nix::fcntl::{FcntlArg, fcntl};
 use crate::runtime::Result;
 use crate::runtime::fork::CloseInChild;
 
-/// The locks belong to the open file, not to the process, so two of these in one process exclude each other.
-pub struct ByteLocks {
-    /// A forked child's copy of the descriptor would keep the locks after this process had died.
-    _not_inherited: CloseInChild,
+/// A file that a forked child closes. Its copy of the descriptor would keep the file's locks, and a removed file's space.
+pub struct Uninherited {
+    _close: CloseInChild,
     file: File,
 }
 
-impl ByteLocks {
-    /// `file` must have been opened for this alone, since a mapping or a duplicate would keep its locks too.
+impl Uninherited {
     pub fn new(file: File) -> Result<Self> {
-        Ok(Self { _not_inherited: CloseInChild::new(file.as_raw_fd())?, file })
+        Ok(Self { _close: CloseInChild::new(file.as_raw_fd())?, file })
+    }
+}
+
+impl Deref for Uninherited {
+    type Target = File;
+
+    fn deref(&self) -> &File {
+        &self.file
+    }
+}
+
+/// The locks belong to the open file, not to the process, so two of these in one process exclude each other.
+pub struct ByteLocks(Uninherited);
+
+impl Deref for ByteLocks {
+    type Target = File;
+
+    fn deref(&self) -> &File {
+        &self.0
+    }
+}
+
+impl ByteLocks {
+    /// A mapping or a duplicate of `file` keeps its locks too.
+    pub fn new(file: File) -> Result<Self> {
+        Uninherited::new(file).map(Self)
     }
 
     /// False if another has it.
     pub fn try_lock(&self, byte: u64) -> io::Result<bool> {
-        match fcntl(&self.file, FcntlArg::F_OFD_SETLK(&request(libc::F_WRLCK, byte))) {
+        self.set(libc::F_WRLCK, byte)
+    }
+
+    pub fn try_lock_shared(&self, byte: u64) -> io::Result<bool> {
+        self.set(libc::F_RDLCK, byte)
+    }
+
+    /// For a lock that is held for microseconds: it lets other threads run between its attempts.
+    pub fn lock_briefly(&self, byte: u64, attempts: usize) -> bool {
+        (0..attempts).any(|attempt| {
+            if attempt > 0 {
+                std::thread::yield_now();
+            }
+            self.try_lock(byte).unwrap_or(false)
+        })
+    }
+
+    pub fn unlock(&self, byte: u64) {
+        let _ = self.set(libc::F_UNLCK, byte);
+    }
+
+    pub fn is_locked_by_another(&self, byte: u64) -> bool {
+        self.is_taken(byte, 1)
+    }
+
+    pub fn is_any_locked_by_another(&self) -> bool {
+        self.is_taken(0, TO_THE_END)
+    }
+
+    fn set(&self, kind: i32, byte: u64) -> io::Result<bool> {
+        match fcntl(&**self, FcntlArg::F_OFD_SETLK(&request(kind, byte, 1))) {
             Err(Errno::EAGAIN | Errno::EACCES) => Ok(false),
             result => Ok(result.map(|_| true)?),
         }
     }
 
-    pub fn unlock(&self, byte: u64) {
-        let _ = fcntl(&self.file, FcntlArg::F_OFD_SETLK(&request(libc::F_UNLCK, byte)));
-    }
-
-    pub fn is_locked_by_another(&self, byte: u64) -> bool {
-        let mut lock = request(libc::F_WRLCK, byte);
-        fcntl(&self.file, FcntlArg::F_OFD_GETLK(&mut lock)).is_ok() && lock.l_type != libc::F_UNLCK as i16
+    fn is_taken(&self, start: u64, len: i64) -> bool {
+        let mut lock = request(libc::F_WRLCK, start, len);
+        fcntl(&**self, FcntlArg::F_OFD_GETLK(&mut lock)).is_ok() && lock.l_type != libc::F_UNLCK as i16
     }
 }
 
-fn request(kind: i32, byte: u64) -> libc::flock {
-    libc::flock { l_type: kind as i16, l_whence: libc::SEEK_SET as i16, l_start: byte as i64, l_len: 1, l_pid: 0 }
+/// As the length of a lock.
+const TO_THE_END: i64 = 0;
+
+fn request(kind: i32, start: u64, len: i64) -> libc::flock {
+    libc::flock { l_type: kind as i16, l_whence: libc::SEEK_SET as i16, l_start: start as i64, l_len: len, l_pid: 0 }
 }

@@ -20,8 +20,8 @@ use std::sync::{Arc, Weak};
 use parking_lot::Mutex;
 use tokio::sync::{Semaphore, oneshot};
 
-pub use self::access::{Access, group_option};
-pub use self::byte_locks::ByteLocks;
+pub use self::access::{Access, group_option, share};
+pub use self::byte_locks::{ByteLocks, Uninherited};
 pub use self::commit::Commit;
 pub use self::file::LocalFile;
 pub use self::lock::{DOWNLOAD_LOCK, Lock, Unlock};

@@ -114,7 +114,7 @@ impl Fill for StagedFill {
         let job = Job::background(self.tier.scope.enter()?, FERRY_PRIORITY_BULK);
         // So that it cannot undo another process's put or delete either.
         let (layering, read_at) = (record.layering(), Some(self.claimed_at));
-        let mode = PutMode { create_only: true, single: false, layering, read_at };
+        let mode = PutMode { create_only: true, layering, read_at, ..PutMode::default() };
         let mut results = self.tier.store.clone().put(Batch { items, request: self.request, job }, mode);
         results.next().await.expect("each item has an answer").1.map(drop)
     }

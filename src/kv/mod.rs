@@ -13,6 +13,7 @@ mod stack;
 mod stale;
 mod tier;
 pub mod tokens;
+mod upload;
 mod write;
 
 use std::sync::Arc;
@@ -81,7 +82,10 @@ impl Kv {
     }
 
     pub fn close(&self) -> Status {
-        self.scope.close()
+        self.stack.backlog.iter().for_each(|backlog| backlog.drain());
+        let status = self.scope.close();
+        self.stack.backlog.iter().filter(|_| status == Status::Ok).for_each(|backlog| backlog.leave());
+        status
     }
 
     pub fn get(&self, items: Vec<Item>, submit: Submit) -> Result<Launch> {
@@ -150,7 +154,7 @@ impl Kv {
     }
 
     pub fn flush(&self, submit: Submit) -> Result<Launch> {
-        let flush = self.stack.backlog.as_ref().map(Backlog::flush);
+        let flush = self.stack.backlog.as_ref().filter(|backlog| backlog.is_behind).map(Backlog::flush);
         self.scope.submit_one(FLUSH, submit, |job| async move {
             let Some(flush) = flush else { return Ok(0) };
             flush.wait(&job).await.map(|()| 0)

@@ -11,6 +11,7 @@ use tokio::sync::Semaphore;
 use super::backlog::Backlog;
 use super::recency::RecentHits;
 use super::tier::Tier;
+use super::upload::Uploader;
 use crate::chunks::{Address, ChunkStore, LAST_STORE};
 use crate::runtime::units::{GIB, TIB, format_size, parse_size};
 use crate::runtime::{Error, Options, Result, Scope};
@@ -23,6 +24,7 @@ pub struct Stack {
     pub scope: Arc<Scope>,
     /// The last store is the last of them. A *level* is a place in this list.
     pub tiers: Vec<Arc<Tier>>,
+    /// With `write=behind`, and on any first tier that is a cache, where others may have left chunks to upload.
     pub backlog: Option<Arc<Backlog>>,
     pub hits: RecentHits,
     pub prefetches: Arc<Semaphore>,
@@ -41,7 +43,8 @@ impl Stack {
             return Err(Error::invalid(format!("there may be {MAX_TIERS} tiers, with any names but '{LAST_STORE}'")));
         }
         if is_behind && given.is_empty() {
-            return Err(Error::invalid("option write=behind needs a tier, such as tier.ram=cache:///dev/shm/ferry"));
+            return Err(Error::invalid("option write=behind needs a tier, such as tier.ram=cache:///dev/shm/ferry")
+                .about("write"));
         }
         let mut checking = Checking::of(&options)?;
         let last = Tier::last(scope, last.open(scope, None, options)?, given.is_empty());
@@ -63,16 +66,19 @@ impl Stack {
             checking = if *own == Checking::Off { *own } else { checking };
         }
         let tiers: Vec<_> = tiers.into_iter().rev().map(|(tier, _)| tier).chain([last]).map(Arc::new).collect();
-        let limit = || max_backlog.or(tiers[0].store.capacity().map(|bytes| bytes / 2)).unwrap_or(GIB);
+        // Pinned chunks cannot be evicted, so they must leave room for the others.
+        let (room, has_backlog) =
+            (tiers[0].store.capacity(), is_behind || (tiers.len() > 1 && tiers[0].medium.is_cache()));
+        let limit = max_backlog.or(room.map(|room| room / 2)).unwrap_or(GIB).min(room.map_or(TIB, |room| room / 4 * 3));
         let stack = Arc::new(Self {
             scope: scope.clone(),
-            backlog: is_behind.then(|| Backlog::new(scope, &tiers[0], limit())),
+            backlog: has_backlog.then(|| Backlog::new(scope, &tiers[0], is_behind, limit)),
             hits: RecentHits::new(&tiers),
             prefetches: Arc::new(Semaphore::new(MAX_PREFETCHES)),
             requests: AtomicU64::new(0),
             tiers,
         });
-        stack.backlog.iter().try_for_each(|backlog| backlog.start(&stack))?;
+        Uploader::start(&stack)?;
         RecentHits::start(&stack).map(|()| stack)
     }
 

@@ -4,18 +4,20 @@
 //! revokes that.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures_util::StreamExt;
 use futures_util::future::{join, join_all};
 use tokio::sync::mpsc::unbounded_channel;
+use tokio::time::{sleep, timeout};
 
 use super::backlog::{Backlog, Room};
 use super::meter::Access;
 use super::stack::Stack;
 use super::tier::Tier;
-use crate::chunks::{Batch, ChunkStore, Fill, Item, PutMode};
+use crate::chunks::{Batch, ChunkStore, Fill, Item, KeyHold, Pin, PutMode};
 use crate::memory::{HostCopy, Source};
-use crate::runtime::{Job, Result, Status};
+use crate::runtime::{Backoff, Job, Result, Status};
 
 /// As `Write::levels`.
 pub const EVERY_LEVEL: u32 = u32::MAX;
@@ -42,11 +44,30 @@ pub struct Write {
     /// So that all the stores share one read of the device.
     _host_copy: Option<Arc<HostCopy>>,
     room: Option<Room>,
+    /// From the first tier, for a put that is written behind.
+    pin: Option<Arc<Pin>>,
+    /// In the first tier, for a change that is not.
+    hold: Option<KeyHold>,
 }
 
 impl Write {
     pub fn new(index: usize, key: String, source: Option<Arc<dyn Source>>) -> Self {
-        Self { index, key, source, levels: EVERY_LEVEL, result: Ok(0), claim: None, _host_copy: None, room: None }
+        let (claim, _host_copy, room, pin, hold) = Default::default();
+        Self { index, key, source, levels: EVERY_LEVEL, result: Ok(0), claim, _host_copy, room, pin, hold }
+    }
+
+    fn conflicting(self) -> Self {
+        Self { result: Err(Status::Conflict.error(format!("put {}: it exists already", self.key))), ..self }
+    }
+
+    fn awaits_upload(&self) -> bool {
+        self.hold.as_ref().is_some_and(|hold| hold.awaits_upload)
+    }
+}
+
+impl Change {
+    fn is_create(&self) -> bool {
+        self.put.is_some_and(|mode| mode.create_only)
     }
 }
 
@@ -54,8 +75,7 @@ impl Stack {
     /// `writes` are by rising index. Each goes to `done` when the caller may be told its result.
     pub async fn write(&self, change: &Change, writes: Vec<Write>, done: &(impl Fn(Write) + Sync)) {
         self.hits.hurry();
-        let is_create = change.put.is_some_and(|mode| mode.create_only);
-        // While the last store is down, this node can still have its hits.
+        let is_create = change.is_create();
         let Some(backlog) = &self.backlog else { return self.write_through(change, writes, !is_create, done).await };
         let (mut behind, mut through, mut refused) = (Vec::new(), Vec::new(), Vec::new());
         for mut write in writes {
@@ -63,10 +83,7 @@ impl Stack {
             let source = write.source.as_ref().filter(|_| !is_create && write.levels == EVERY_LEVEL);
             write.room = source.and_then(|source| backlog.room_for(source.size()));
             if is_create && backlog.has(&write.key) {
-                done(Write {
-                    result: Err(Status::Conflict.error(format!("put {}: it exists already", write.key))),
-                    ..write
-                });
+                done(write.conflicting());
             } else {
                 if write.room.is_some() { &mut behind } else { &mut through }.push(write);
             }
@@ -74,12 +91,18 @@ impl Stack {
         let to_front = async {
             let placed = |mut write: Write, result: Result<u64>| match (write.room.take(), result) {
                 (Some(room), Ok(size)) => {
-                    room.fill(Item { index: write.index, key: write.key.clone(), data: size }, change.request);
+                    let item = Item { index: write.index, key: write.key.clone(), data: size };
+                    room.fill(item, change.request, write.pin.take());
                     done(Write { result: Ok(size), ..write });
                 }
                 _ => refused.push(write),
             };
-            self.tiers[0].write(change, behind, placed).await;
+            let put = change.put.map(|PutMode { layering, .. }| PutMode {
+                layering,
+                pin_within: Some(backlog.limit),
+                ..PutMode::default()
+            });
+            self.tiers[0].apply(change, put, behind, placed).await;
             self.write_past(backlog, change, refused, done).await;
         };
         join(to_front, self.write_past(backlog, change, through, done)).await;
@@ -90,21 +113,25 @@ impl Stack {
         &self,
         backlog: &Arc<Backlog>,
         change: &Change,
-        writes: Vec<Write>,
+        mut writes: Vec<Write>,
         done: &(impl Fn(Write) + Sync),
     ) {
         if writes.is_empty() {
             return;
         }
         let hold = backlog.hold(writes.iter().map(|write| write.key.clone()).collect()).await;
+        self.tiers[0].hold(change, writes.iter_mut().filter(|write| write.levels == EVERY_LEVEL).collect()).await;
+        let exists = |write: &mut Write| change.is_create() && write.awaits_upload();
+        writes.extract_if(.., exists).map(Write::conflicting).for_each(done);
         let superseding = |write: Write| {
             if write.result.is_ok() && write.levels == EVERY_LEVEL {
                 hold.supersede(&write.key);
             }
             done(write);
         };
-        // One that fails is not kept in the first tier, where it would evict the backlog.
-        self.write_through(change, writes, false, superseding).await;
+        // While the last store is down, this node can still have its hits. But with a backlog, what the first tier
+        // has is on its way there, so a put that the backlog has turned away is not kept.
+        self.write_through(change, writes, !backlog.is_behind && !change.is_create(), superseding).await;
     }
 
     /// Each store has one call at a time, of the items that the store behind it has finished with meanwhile.
@@ -138,6 +165,11 @@ impl Stack {
                         if tier.is_last() || (change.put.is_none() && write.result.is_ok()) {
                             write.result = result;
                         }
+                        // A change that has failed must not take away an acknowledged put that is yet to be uploaded.
+                        if tier.is_last() && write.result.is_err() {
+                            write.levels &= !u32::from(write.awaits_upload());
+                            write.hold = None;
+                        }
                         let _ = sender.send(write);
                     };
                     tier.write(change, std::mem::take(&mut some), pass_on).await;
@@ -155,6 +187,26 @@ impl Stack {
 }
 
 impl Tier {
+    /// In a cache, waits for any handle's uploads of these keys, and keeps further ones away. One that is in trouble will
+    /// refuse the change too.
+    async fn hold(&self, change: &Change, writes: Vec<&mut Write>) {
+        let Some(cache) = self.store.clone().as_cache() else { return };
+        let names: Vec<_> = writes.iter().map(|write| self.name_of(&write.key)).collect();
+        // The kernel's wait for a lock cannot be cancelled.
+        let mut backoff = Backoff::new(Duration::from_millis(1), Duration::from_millis(20));
+        while self.check_health().is_ok() {
+            match timeout(self.timeout, cache.try_hold(&names, change.put.is_none()))
+                .await
+                .unwrap_or_else(|_| Err(self.time_out()))
+            {
+                Ok(Some(holds)) => return writes.into_iter().zip(holds).for_each(|(write, hold)| write.hold = hold),
+                Ok(None) => self.scope.note_trouble(&Status::Busy.error("another handle is uploading one of its keys")),
+                Err(_) => return,
+            }
+            sleep(backoff.next()).await;
+        }
+    }
+
     /// Gives each write back with this store's result. Where a put fails in a tier, the old chunk is not left to be
     /// read.
     pub async fn write(
@@ -216,15 +268,19 @@ impl Tier {
         let mut writes: Vec<_> = writes.into_iter().map(|write| (write.index, Some(write))).collect();
         while let Some((index, result)) = results.next().await {
             let place = writes.binary_search_by_key(&index, |(index, _)| *index);
-            let write = place.ok().and_then(|place| writes[place].1.take()).expect("each item is answered once");
+            let mut write = place.ok().and_then(|place| writes[place].1.take()).expect("each item is answered once");
             let result = match result {
                 // A tier holds no chunk under a name that it refuses.
                 Err(error) if error.status == Status::Invalid && put.is_none() && !self.is_last() => Ok(0),
-                result => result.map(|record| record.size),
+                result => result.map(|record| {
+                    write.pin = record.pin;
+                    record.size
+                }),
             };
             match result {
                 Ok(_) => self.stale.clear(&write.key, began),
-                Err(_) if self.is_last() => {}
+                // A put that cannot be written behind is written through next.
+                Err(_) if self.is_last() || write.room.is_some() => {}
                 Err(_) => self.stale.mark(&write.key),
             }
             pass_on(write, result);

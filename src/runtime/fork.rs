@@ -60,7 +60,8 @@ pub struct CloseInChild(&'static AtomicI32);
 impl CloseInChild {
     pub fn new(fd: RawFd) -> Result<Self> {
         let slot = TO_CLOSE.iter().find(|slot| slot.compare_exchange(-1, fd, SeqCst, Relaxed).is_ok());
-        slot.map(Self).ok_or_else(|| Status::Busy.error(format!("{} caches are open in this process", TO_CLOSE.len())))
+        slot.map(Self)
+            .ok_or_else(|| Status::Busy.error(format!("{} files of caches are open in this process", TO_CLOSE.len())))
     }
 }
 

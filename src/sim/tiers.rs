@@ -42,8 +42,8 @@ impl Tiers {
             pages: fastrand::usize(1..16),
             remote: has_remote.then_some(0).into(),
             is_behind,
-            // Only the handle knows what it has yet to upload, and which keys it could not replace in a remote tier.
-            is_shared: !caches.is_empty() && !has_remote && !is_behind && fastrand::bool(),
+            // Only the handle knows which keys it could not replace in a remote tier.
+            is_shared: !caches.is_empty() && !has_remote && fastrand::bool(),
             caches,
         }
     }
@@ -102,13 +102,16 @@ impl Tiers {
     /// Overwrites some words that are in use, in an index or in a chunk, or removes a cache.
     pub fn damage(&self) {
         let Some((_, folder)) = fastrand::choice(&self.caches) else { return };
-        let Ok(file) = File::options().read(true).write(true).open(folder.join("ferry-cache")) else { return };
+        let open = |name| File::options().write(true).open(folder.join(name));
+        let (Ok(arena), Ok(index)) = (open("ferry-cache"), open("ferry-index")) else { return };
         if fastrand::u8(..5) == 0 {
             return fs::remove_dir_all(folder).unwrap();
         }
-        let starts = crate::chunks::cache_regions(self.pages as u64);
+        let regions = crate::chunks::cache_regions(self.pages as u64).into_iter().map(|start| (&index, start));
+        let starts: Vec<_> = regions.chain([(&arena, 0), (&arena, 16 << 10)]).collect();
         for _ in 0..fastrand::usize(1..8) {
-            let offset = starts[fastrand::usize(..starts.len())] + 8 * fastrand::u64(..[4, 40][fastrand::usize(..2)]);
+            let (file, start) = starts[fastrand::usize(..starts.len())];
+            let offset = start + 8 * fastrand::u64(..[4, 40][fastrand::usize(..2)]);
             let value = [0, fastrand::u64(..16), fastrand::u64(..16) << 32, fastrand::u64(..)][fastrand::usize(..4)];
             file.write_all_at(&value.to_le_bytes(), offset).unwrap();
         }

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 from support import cuda
-from support.cache import PAGE, damage, file_of, overwrite
-from support.kv import noise
+from support.cache import PAGE, damage, file_of, index_of, overwrite
+from support.kv import Kv, noise
 from support.processes import eventually
 
 PAGES = 64
@@ -48,8 +48,8 @@ def test_damage_to_the_entry_of_a_put_under_way_is_not_sealed_in(open_cache, url
     source, size_word = cuda.DeviceMemory(data), struct.pack("<Q", len(data))
     with cuda.paused():
         put = kv.put({"key": source.span()})
-        eventually(lambda: size_word in file_of(url).read_bytes())
-        overwrite(url, file_of(url).read_bytes().index(size_word), struct.pack("<Q", 15))
+        eventually(lambda: size_word in index_of(url).read_bytes())
+        overwrite(index_of(url), index_of(url).read_bytes().index(size_word), struct.pack("<Q", 15))
     put.ok()
     assert kv.exists("key").sizes == [len(data)] and kv.read("key", len(data)) == data
 
@@ -59,10 +59,11 @@ def test_a_damaged_index_heals_while_it_is_in_use(open_cache, url, runtime):
     for seed in range(8):
         rng = random.Random(seed)
         kv.put(CHUNKS).ok()
-        index = file_of(url).read_bytes()[: -PAGES * PAGE]
+        index = index_of(url).read_bytes()
         in_use = [found.start() for found in re.finditer(b"[^\0]", index) if found.start() >= 32]
         for offset in rng.sample(in_use, [1, 3, 30, 100][seed % 4]):
-            overwrite(url, offset, rng.choice([b"\0", b"\1", rng.randbytes(1), rng.randbytes(100), bytes(4096)]))
+            harm = rng.choice([b"\0", b"\1", rng.randbytes(1), rng.randbytes(100), bytes(4096)])
+            overwrite(index_of(url), offset, harm)
         assert_no_wrong_byte(kv, CHUNKS)
         kv.keys()
         assert_whole_again(kv)
@@ -74,11 +75,13 @@ def test_after_a_power_cut_any_mix_of_old_and_new_blocks_is_safe(open_cache, url
     later = {f"later {key}": data[::-1] for key, data in CHUNKS.items()}
     with open_cache(max_bytes=PAGES * PAGE) as kv:
         kv.put(CHUNKS).ok()
-        old = file_of(url).read_bytes()
+        before = {path: path.read_bytes() for path in (file_of(url), index_of(url))}
         kv.put(later).ok()
-    rng, new = random.Random(seed), file_of(url).read_bytes()
-    file_of(url).write_bytes(b"".join(rng.choice([old, new])[at : at + 4096] for at in range(0, len(old), 4096)))
-    overwrite(url, 32, b"old boot")
+    rng = random.Random(seed)
+    for path, old in before.items():
+        new = path.read_bytes()
+        path.write_bytes(b"".join(rng.choice([old, new])[at : at + 4096] for at in range(0, len(old), 4096)))
+    overwrite(index_of(url), 32, b"old boot")
     kv = open_cache()
     assert_no_wrong_byte(kv, CHUNKS | later)
     assert_whole_again(kv)
@@ -87,36 +90,46 @@ def test_after_a_power_cut_any_mix_of_old_and_new_blocks_is_safe(open_cache, url
 def test_a_reboot_loses_nothing(open_cache, url, runtime):
     with open_cache(max_bytes=PAGES * PAGE) as kv:
         kv.put(CHUNKS).ok()
-    overwrite(url, 32, b"old boot")
+    overwrite(index_of(url), 32, b"old boot")
     kv = open_cache()
     kv.put({"one more": b"x"}).ok()
     assert all(kv.read(key, len(data)) == data for key, data in CHUNKS.items())
     eventually(lambda: runtime.metric("ferry_cache_repairs_total") == 1)
 
 
-@pytest.mark.parametrize("offset", [0, 8, 16, 24])
+@pytest.mark.parametrize("offset", [0, 8, 16, 24, 40, 48, 56])
 def test_a_damaged_header_makes_a_new_cache_that_all_move_to(open_cache, url, offset):
     running = open_cache(max_bytes=PAGES * PAGE)
     running.put(CHUNKS).ok()
-    overwrite(url, offset, b"\x77\x77")
+    overwrite(file_of(url), offset, b"\x77\x77")
     open_cache(max_bytes=PAGES * PAGE).put({"new": b"x"}).ok()
     assert running.keys() == ["new"]
 
 
-@pytest.mark.parametrize("harm", [lambda file: os.truncate(file, 5000), lambda file: shutil.rmtree(file.parent)])
-def test_a_file_that_is_cut_short_or_removed_is_made_anew(open_cache, url, harm):
+@pytest.mark.parametrize("place", [file_of, index_of])
+@pytest.mark.parametrize("harm", [lambda file: os.truncate(file, 5000), os.unlink, lambda f: shutil.rmtree(f.parent)])
+def test_a_file_that_is_cut_short_or_removed_is_made_anew(open_cache, url, place, harm):
     kv = open_cache(max_bytes=PAGES * PAGE)
     kv.put(CHUNKS).ok()
-    harm(file_of(url))
+    harm(place(url))
     assert kv.get({"k0": bytearray(1)}).wait() == "NOT_FOUND"
     assert_whole_again(kv)
 
 
 def test_an_idle_handle_lets_go_of_a_removed_cache(open_cache, url):
     with open_cache(max_bytes="1MiB"):
-        assert str(file_of(url)) in Path("/proc/self/maps").read_text()
+        assert str(file_of(url).parent) in Path("/proc/self/maps").read_text()
         shutil.rmtree(file_of(url).parent)
-        eventually(lambda: str(file_of(url)) not in Path("/proc/self/maps").read_text())
+        eventually(lambda: str(file_of(url).parent) not in Path("/proc/self/maps").read_text())
+
+
+def test_a_handle_follows_its_path_when_the_folder_is_moved(open_cache, url, runtime):
+    kv, folder = open_cache(max_bytes=PAGES * PAGE), file_of(url).parent
+    kv.put({"old": b"x"}).ok()
+    moved = folder.rename(folder.with_name("moved"))
+    open_cache(max_bytes=PAGES * PAGE).put({"new": b"x"}).ok()
+    eventually(lambda: kv.keys() == ["new"])
+    assert Kv(runtime, f"cache://{moved}").keys() == ["old"]
 
 
 def test_removing_the_folder_under_load_gives_no_wrong_byte(open_cache, url):

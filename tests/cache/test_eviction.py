@@ -7,7 +7,7 @@ from collections import OrderedDict
 import pytest
 
 from support.abi import lib
-from support.cache import PAGE, file_of
+from support.cache import PAGE, file_of, frozen_writer, index_of
 from support.kv import KIB, MIB, Kv, noise
 from support.processes import eventually
 
@@ -21,8 +21,8 @@ def test_it_takes_as_many_small_chunks_as_fit_and_no_more_room(open_cache, url, 
     kv.put(dict.fromkeys(keys, bytes(PAGE))).ok()
     assert sorted(kv.keys()) == sorted(keys) and runtime.metric("ferry_cache_evictions_total") == 0
     kv.put({f"large {i}": bytes(3 * MIB) for i in range(9)}).ok()
-    assert [path.name for path in file_of(url).parent.iterdir()] == ["ferry-cache"]
-    assert 8 * MIB < file_of(url).stat().st_blocks * 512 <= (8 + 16) * MIB
+    assert sorted(file_of(url).parent.iterdir()) == [file_of(url), index_of(url)]
+    assert 8 * MIB < sum(path.stat().st_blocks for path in file_of(url).parent.iterdir()) * 512 <= (8 + 16) * MIB
     kept = sum(entry.size for entry in kv.list().entries)
     assert kept + runtime.metric("ferry_cache_evicted_bytes_total", tier="store") == (8 + 27) * MIB
 
@@ -55,6 +55,17 @@ def test_it_evicts_as_lru_does_whatever_the_sizes(open_cache):
             assert kv.read(key, len(model[key])) == model[key]
             model.move_to_end(key)
         assert sorted(kv.keys()) == sorted(model)
+
+
+def test_what_was_deleted_while_the_lock_was_busy_goes_before_any_live_chunk(open_cache, url):
+    kv = open_cache(max_bytes=8 * PAGE)
+    kv.put(pages("a0", "a1", "a2", "a3")).ok()
+    kv.put(pages("b0", "b1", "b2", "b3")).ok()
+    with frozen_writer(url):
+        kv.delete("b0", "b1", "b2", "b3").ok()
+    kv.close()
+    (other := open_cache()).put(pages("c", count=4)).ok()
+    assert sorted(other.keys()) == ["a0", "a1", "a2", "a3", "c"]
 
 
 def test_puts_that_together_exceed_the_cache_all_succeed(open_cache):

@@ -4,14 +4,15 @@ import os
 import stat
 import struct
 import sys
+from pathlib import Path
 
 import pytest
 
 from support import BUILD, ROOT, tools
 from support.abi import FerryError, captured_log, lib
-from support.cache import file_of, overwrite, peer_command
+from support.cache import file_of, index_of, overwrite, peer_command
 from support.kv import MIB, Kv
-from support.processes import run
+from support.processes import eventually, run
 
 sys.path.append(str(tools.pip("crc32c", "--no-deps", "google-crc32c==1.7.1")))
 import google_crc32c  # noqa: E402
@@ -78,29 +79,96 @@ def test_a_limit_on_file_size_is_an_error_and_not_a_signal(url):
     assert list(file_of(url).parent.iterdir()) == []
 
 
-def test_a_network_file_system_is_refused(url):
-    message = refusal(url, {"max_bytes": "1MiB"}, LD_PRELOAD=BUILD / "tests" / "cache" / "libon_nfs.so")
-    assert "it is on NFS" in message and "file://" in message
+@pytest.mark.parametrize("kind", ["0x6969", "0x18031977", "0xaad7aaea", "0x7461636f", "0x1161970"])
+def test_a_file_system_that_is_not_known_to_be_local_is_refused(url, kind):
+    """NFS, WekaFS, PanFS, OCFS2 and GFS2."""
+    preload = BUILD / "tests" / "cache" / "libother_file_system.so"
+    message = refusal(url, {"max_bytes": "1MiB"}, LD_PRELOAD=preload, FILE_SYSTEM_TYPE=kind)
+    assert f"of type {kind}, is not known to be local" in message and "file://" in message
+
+
+def test_a_cache_in_ram_that_is_above_the_cgroups_limit_is_refused(ram_cache_store):
+    script = """mount -t tmpfs none /sys/fs/cgroup && mkdir /sys/fs/cgroup/memory &&
+        echo 33554432 | tee /sys/fs/cgroup/memory.max > /sys/fs/cgroup/memory/memory.limit_in_bytes && exec "$@" """
+    message = refusal(ram_cache_store.url, {"max_bytes": "32MiB"}, "unshare", "-rm", "sh", "-c", script, "sh")
+    assert "cgroup, whose limit is 32 MiB" in message and "max_bytes" in message
+
+
+def test_a_cache_in_ram_gets_huge_pages_where_it_can_and_then_is_not_in_an_idle_handles_rss(runtime, ram_cache_store):
+    def figures():
+        mapping = Path("/proc/self/smaps").read_text().partition(f"{file_of(ram_cache_store.url)}\n")[2]
+        kib = dict(line.split()[:2] for line in mapping.partition("VmFlags")[0].splitlines())
+        return int(kib["Rss:"]) >> 10, int(kib["ShmemPmdMapped:"]) >> 10
+
+    setting, release = Path("/sys/kernel/mm/transparent_hugepage/shmem_enabled"), os.uname().release.split(".")
+    can_collapse = setting.exists() and "[deny]" not in setting.read_text() and [*map(int, release[:2])] >= [6, 1]
+    with Kv(runtime, ram_cache_store.url, max_bytes="64MiB") as kv:
+        if not can_collapse:
+            eventually(lambda: figures()[0] >= 64)
+            return
+        eventually(lambda: kv.put({"k": bytes(8 * MIB)}).ok() and figures()[1] >= 6)
+    with Kv(runtime, ram_cache_store.url) as kv:
+        kv.ping().ok()
+        assert all(figures()[0] < 32 for _ in range(50))
+
+
+RESIZE_IN_LITTLE_ROOM = """
+import os, signal, sys, time
+from support.abi import FerryError, Runtime
+from support.cache import Peer
+from support.kv import Kv
+from support.processes import eventually
+
+url, holder = sys.argv[1:]
+with Runtime() as runtime:
+    old = Kv(runtime, url, max_bytes="32MiB")
+    old.put({"k": b"x"}).ok()
+    if holder == "child" and (child := os.fork()) == 0:
+        os.closerange(1, 3)
+        time.sleep(10)
+        os._exit(0)
+    old.close()
+    if holder == "frozen peer":
+        peer = Peer("churn", 1, url, {})
+        peer.start()
+        eventually(peer.output)
+        os.kill(peer.process.pid, signal.SIGSTOP)
+    try:
+        Kv(runtime, url, max_bytes="40MiB", resize="true").put({"large": bytes(40 << 20)}).ok()
+    except FerryError as error:
+        print(error)
+    print([key for key in Kv(runtime, url).keys() if "-" not in key])
+    if holder != "closed handle":
+        os.kill(child if holder == "child" else peer.process.pid, signal.SIGKILL)
+"""
+
+
+@pytest.mark.parametrize("holder", ["child", "closed handle", "frozen peer"])
+def test_a_resize_that_needs_the_old_room_succeeds_or_leaves_the_old_cache(tmp_path, holder):
+    small = ["unshare", "-rm", "sh", "-c", 'mount -t tmpfs -o size=64m none "$0" && exec "$@"', tmp_path]
+    command = [sys.executable, "-c", RESIZE_IN_LITTLE_ROOM, f"cache://{tmp_path}/c", holder]
+    told = run(*small, *command, env={"PYTHONPATH": ROOT / "tests"}).stdout
+    assert told.endswith("the old cache stays\n['k']\n" if holder == "frozen peer" else "['large']\n")
 
 
 def test_a_format_from_the_future_is_refused_and_left_alone(open_cache, url):
     open_cache(max_bytes="1MiB").release()
-    header = b"FERRYKV\n" + struct.pack("<QQ", 2, 64)
-    overwrite(url, 0, header + struct.pack("<Q", google_crc32c.value(header)))
-    with pytest.raises(FerryError, match="UNSUPPORTED.*format version 2"):
+    header = b"FERRYKV\n" + struct.pack("<QQ", 3, 64)
+    overwrite(file_of(url), 0, header + struct.pack("<Q", google_crc32c.value(header)))
+    with pytest.raises(FerryError, match="UNSUPPORTED.*format version 3"):
         open_cache(max_bytes="2MiB", resize="true")
     assert file_of(url).read_bytes().startswith(header)
 
 
 def modes(url):
-    return [stat.S_IMODE(path.stat().st_mode) for path in (file_of(url).parent, file_of(url))]
+    return [stat.S_IMODE(path.stat().st_mode) for path in (file_of(url).parent, file_of(url), index_of(url))]
 
 
 def test_it_is_private_unless_it_is_shared_with_a_group(open_cache, url):
     open_cache(max_bytes="1MiB").put({"k": b"x"}).ok()
-    assert modes(url) == [0o700, 0o600]
+    assert modes(url) == [0o700, 0o600, 0o600]
     assert open_cache(group=os.getegid()).keys() == ["k"]
-    assert modes(url) == [0o2770, 0o660]
+    assert modes(url) == [0o2770, 0o660, 0o660]
     with pytest.raises(FerryError, match="DENIED.*open to others.*option group"):
         open_cache()
     file_of(url).chmod(0o666)
@@ -114,7 +182,7 @@ def test_what_another_user_planted_is_refused(open_cache, url, tmp_path):
         assert "belongs to another user" in refusal("cache:///dev/shm", {"max_bytes": "1MiB"}, "unshare", "-r")
         return
     open_cache(max_bytes="1MiB").release()
-    for planted in (file_of(url), file_of(url).parent):
+    for planted in (index_of(url), file_of(url), file_of(url).parent):
         os.chown(planted, STRANGER, STRANGER)
         with pytest.raises(FerryError, match=f"DENIED.*belongs to another user \\({STRANGER}\\)"):
             open_cache(max_bytes="1MiB")

@@ -6,7 +6,7 @@ import random
 import signal
 import time
 
-from support.cache import PAGE, STATE, Peer, file_of, frozen_writer, overwrite
+from support.cache import PAGE, STATE, Peer, file_of, frozen_writer, index_of, overwrite
 from support.kv import MIB, noise
 from support.processes import eventually
 
@@ -64,6 +64,6 @@ def test_a_peer_frozen_in_the_lock_delays_only_puts_and_only_to_their_deadline(o
         eventually(lambda: "may be frozen" in kv.put({"new": b"z"}, timeout_ms=50).errors[0])
         assert waiting.wait(0) == "PENDING"
         # As if it had then been killed.
-        overwrite(url, STATE, bytes(8))
+        overwrite(index_of(url), STATE, bytes(8))
     waiting.ok()
     assert sorted(kv.keys()) == ["k", "later"]

@@ -1,7 +1,7 @@
 .PHONY: fuzz
 
 SECONDS ?= 120
-PARSERS ?= resp zmtp msgpack profiles cache_header
+PARSERS ?= resp zmtp msgpack profiles cache_header cache_index
 
 # Coverage-guided fuzzing of Ferry's own parsers. They have no unsafe code, so it needs no sanitizer or nightly Rust.
 fuzz:

@@ -19,6 +19,10 @@ impl<T> Mutex<T> {
     pub fn lock(&self) -> MutexGuard<'_, T> {
         MutexGuard(Some(self.0.lock().unwrap()), self)
     }
+
+    pub fn try_lock_for(&self, _: Duration) -> Option<MutexGuard<'_, T>> {
+        Some(MutexGuard(Some(self.0.try_lock().ok()?), self))
+    }
 }
 
 impl<T> Deref for MutexGuard<'_, T> {

@@ -1,13 +1,26 @@
-//! The priority semaphore, the lease and the dispatcher, under thread schedules that shuttle picks.
+//! The priority semaphore, the lease, the dispatcher and the cache's index, under thread schedules that shuttle picks.
 //!
 //! The library's own source files are compiled here, on shuttle's locks and threads. A failure prints its schedule.
 
 // `use parking_lot::Mutex` in those files then finds the one in `locks`.
 extern crate self as parking_lot;
 
+#[allow(dead_code, unused_imports, reason = "only part of each file is tested here")]
+mod cache;
 mod locks;
 #[allow(dead_code, unused_imports, reason = "only part of each file is tested here")]
 mod runtime;
+
+mod chunks {
+    pub(crate) use crate::cache;
+}
+
+#[path = "../../src/memory"]
+#[allow(dead_code, unused_imports, reason = "only the cache's header needs it")]
+mod memory {
+    mod checksum;
+    pub use self::checksum::Crc;
+}
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
@@ -18,6 +31,8 @@ use shuttle::future::block_on;
 use shuttle::scheduler::{PctScheduler, RandomScheduler};
 use shuttle::{Runner, thread};
 
+use self::cache::Handle;
+use self::cache::index::Fault;
 pub use self::locks::*;
 use self::runtime::metrics::Metrics;
 use self::runtime::{Delivery, Operation, PrioritySemaphore, Status, Submit, threads};
@@ -28,10 +43,11 @@ fn main() {
     // Nothing drives it, so a wake-up that the dispatcher puts off never comes: the worst case.
     let tokio = tokio::runtime::Builder::new_current_thread().build().unwrap();
     let _context = tokio.enter();
-    let checks: [(&str, fn()); 3] = [
+    let checks: [(&str, fn()); 4] = [
         ("the semaphore serves everyone within its capacity", semaphore),
         ("a request completes once, after its last lease", lease),
         ("the dispatcher runs every callback", dispatcher),
+        ("the cache's index gives no wrong page, and loses no pin and no room", cache_index),
     ];
     for (name, check) in checks {
         Runner::new(RandomScheduler::new_from_seed(1, SCHEDULES), shuttle::Config::new()).run(check);
@@ -115,4 +131,41 @@ fn dispatcher() {
     drop(ran);
     assert_eq!(finished.recv(), Ok(3));
     runtime::stop(&scope);
+}
+
+fn switch() {
+    thread::sleep(std::time::Duration::ZERO);
+}
+
+fn let_others_run() {
+    thread::yield_now();
+}
+
+/// Four processes on a cache of five pages. None may ever find damage, so nothing but the first use is repaired.
+fn cache_index() {
+    let [first, second, reader, deleter] = Handle::open(5);
+    first.repair();
+    first.put("a", 2, 1, false).unwrap();
+    let put = |handle: &Handle, key, pages, content, pins| loop {
+        match handle.put(key, pages, content, pins) {
+            Err(Fault::Full) => let_others_run(),
+            result => return result.unwrap(),
+        }
+    };
+    let pin = thread::scope(|scope| {
+        scope.spawn(|| {
+            [("a", 3, 2), ("b", 4, 3)].map(|(key, pages, content)| put(&first, key, pages, content, false).is_some())
+        });
+        scope.spawn(|| ["a", "a", "b", "c"].map(|key| reader.get(key).unwrap()));
+        scope.spawn(|| deleter.delete("a"));
+        let pin = put(&second, "pinned", 1, 4, true).unwrap();
+        put(&second, "c", 2, 5, false);
+        second.delete("pinned");
+        pin
+    });
+    assert_eq!(reader.get("pinned"), Ok(Some(4)));
+    assert_eq!(first.put("all", 5, 6, false).err(), Some(Fault::Full));
+    second.change(|writer| writer.unpin(&pin.entry)).unwrap();
+    first.put("all", 5, 6, false).unwrap();
+    assert_eq!(reader.get("all"), Ok(Some(6)));
 }

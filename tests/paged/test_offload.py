@@ -6,7 +6,7 @@ import struct
 import pytest
 
 from support.abi import Runtime
-from support.cache import file_of
+from support.cache import index_of
 from support.kv import Kv
 from support.paged import KEYS, TABLE, ForwardPass, PagedCache, offload, restore
 from support.processes import eventually
@@ -41,7 +41,7 @@ def test_every_store_skips_what_it_has_and_hands_the_layer_sums_to_a_tier(runtim
     assert ForwardPass(stack, PagedCache()).finish(source) == [3] * 4
     eventually(lambda: runtime.metric("ferry_kv_tier_items_total", tier="near", operation="fill", result="ok") == 3)
     # After the key's 30 bytes, the text runs on into a second cell of 80.
-    stored = file_of(near).read_bytes()
+    stored = index_of(near).read_bytes()
     assert layer_sums(source)[:50] in stored and layer_sums(source)[50:] in stored
 
 

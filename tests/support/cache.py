@@ -1,4 +1,4 @@
-"""A cache's file as docs/cache-format.md describes it, and other processes that use it."""
+"""A cache's files as docs/cache-format.md describes them, and other processes that use it."""
 
 import contextlib
 import fcntl
@@ -10,7 +10,8 @@ from .processes import Server
 
 PAGE = 16 << 10
 PEER = BUILD / "tests" / "cache" / "cache_peer"
-# The offset of the checksum of the writers' state.
+BAD_DISK = BUILD / "tests" / "cache" / "libbad_disk.so"
+# In the index, the offset of the checksum of the writers' state.
 STATE = 24 * 8
 # The offset of the first entry, which starts with its key's hash, in a cache of up to 48 MiB.
 FIRST_ENTRY = (512 + 1024 + 8192) * 8
@@ -20,15 +21,19 @@ def file_of(url: str) -> Path:
     return Path(url.removeprefix("cache://")) / "ferry-cache"
 
 
-def overwrite(url: str, offset: int, data: bytes) -> None:
-    with open(file_of(url), "r+b") as file:
+def index_of(url: str) -> Path:
+    return file_of(url).with_name("ferry-index")
+
+
+def overwrite(path: Path, offset: int, data: bytes) -> None:
+    with open(path, "r+b") as file:
         file.seek(offset)
         file.write(data)
 
 
 def damage(url: str, content: bytes) -> None:
     """Changes a byte of the chunk that starts with this content."""
-    overwrite(url, file_of(url).read_bytes().index(content[:64]) + 9, bytes([content[9] ^ 1]))
+    overwrite(file_of(url), file_of(url).read_bytes().index(content[:64]) + 9, bytes([content[9] ^ 1]))
 
 
 @contextlib.contextmanager

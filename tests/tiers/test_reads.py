@@ -7,7 +7,7 @@ import signal
 import pytest
 
 from support.abi import FerryError, captured_log, lib
-from support.cache import FIRST_ENTRY, PAGE, Peer, damage, file_of, frozen_writer, overwrite
+from support.cache import FIRST_ENTRY, PAGE, Peer, damage, frozen_writer, index_of, overwrite
 from support.kv import MIB, Kv, noise
 from support.processes import eventually
 from support.proxy import Proxy
@@ -173,8 +173,8 @@ def test_an_older_fill_never_undoes_a_put_or_a_delete(
     proxy.await_held()
     if is_claim_damaged:
         url = tier_options["tier.front"]
-        assert any(file_of(url).read_bytes()[FIRST_ENTRY : FIRST_ENTRY + 16]), "the claim's hash is not there"
-        overwrite(url, FIRST_ENTRY, bytes(16))
+        assert any(index_of(url).read_bytes()[FIRST_ENTRY : FIRST_ENTRY + 16]), "the claim's hash is not there"
+        overwrite(index_of(url), FIRST_ENTRY, bytes(16))
     (kv.put({"k": newer}) if newer else kv.delete("k")).ok()
     proxy.release()
     assert slow.ok() and buffer == b"old"

@@ -1,11 +1,11 @@
 """Puts and deletes through tiers, and write-behind."""
 
-from functools import partial
+import shutil
 
 import pytest
 
 from support.abi import Runtime, captured_log, lib
-from support.cache import PAGE, file_of
+from support.cache import PAGE
 from support.kv import MIB, Kv, noise
 from support.processes import eventually
 
@@ -68,21 +68,6 @@ def test_puts_that_fail_in_an_outage_do_not_evict_the_backlog(open_stack, last, 
     assert last.keys() == ["k00", "k01", "k02", "k03"]
 
 
-def test_the_backlog_outlives_the_newer_chunks_of_others(open_stack, runtime, tier_options, proxy):
-    kv = open_stack(write="behind", **{"tier.front.max_bytes": 3 * PAGE})
-    neighbour, file = Kv(runtime, tier_options["tier.front"]), file_of(tier_options["tier.front"])
-    hold_puts(proxy)
-    kv.put({"waiting": b"1"}).ok()
-    proxy.await_held()
-    neighbour.put({"a": b"1", "b": b"2"}).ok()
-    # The lookups for the backlog are all that changes the file now, and each does so at most twice.
-    for _ in range(3):
-        eventually(partial(lambda before: file.read_bytes() != before, file.read_bytes()))
-    neighbour.put({"c": b"3"}).ok()
-    stored = neighbour.keys()
-    assert sorted(key.rpartition("/")[2] for key in stored) == ["a", "c", "waiting"]
-
-
 def test_uploads_leave_memory_for_fills(proxied_store, stack_options, last, proxy, tmp_path):
     disk = {"tier.disk": f"cache://{tmp_path}/disk", "tier.disk.max_bytes": "32MiB"}
     with Runtime(memory_budget="8MiB") as runtime:
@@ -128,10 +113,12 @@ def test_a_flush_names_what_was_refused_once(open_stack, proxy, runtime):
     kv.flush().ok()
 
 
-def test_a_flush_names_what_was_evicted_before_its_upload(open_stack, proxy):
-    kv = open_stack(write="behind", max_backlog="1MiB", **{"tier.front.max_bytes": PAGE})
+@pytest.mark.parametrize("tier_options", ["file"], indirect=True)
+def test_a_flush_names_what_a_tier_that_cannot_pin_has_lost(open_stack, proxy, tmp_path):
+    kv = open_stack(write="behind")
     proxy.stop()
     kv.put({"evicted": b"1"}).ok()
+    shutil.rmtree(tmp_path / "files")
     kv.put({"kept": b"2"}).ok()
     assert kv.flush(timeout_ms=300).wait() == "TIMEOUT"
     proxy.start()
@@ -150,7 +137,8 @@ def test_an_upload_under_way_does_not_undo_a_delete(open_stack, last, proxy):
     assert (delete.wait(), kv.flush().wait(), last.keys()) == ("OK", "OK", [])
 
 
-def test_a_close_without_a_flush_is_logged_and_counted(open_stack, proxy, runtime):
+@pytest.mark.parametrize("tier_options", ["file"], indirect=True)
+def test_what_a_close_cannot_drain_from_a_tier_that_cannot_pin_is_logged_and_counted(open_stack, proxy, runtime):
     with captured_log(lib.FERRY_LOG_WARN) as log, open_stack(write="behind") as kv:
         hold_puts(proxy)
         kv.put({"k": b"1"}).ok()

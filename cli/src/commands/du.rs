@@ -14,7 +14,7 @@ use crate::target::{Kind, Options, Target};
 /// Further owners are counted together, so that memory is bounded.
 const MAX_GROUPS: usize = 10_000;
 
-/// Add up sizes, by model and salt; for a cache, also give its capacity and hit rate
+/// Add up sizes, by model and salt; for a cache, also give its capacity, its hit rate and what awaits upload
 #[derive(clap::Args)]
 #[command(after_help = "\
 Examples:
@@ -114,10 +114,12 @@ pub fn run(args: Args, options: Options) -> Result<()> {
         let (room, used) = (output::size(figure("max_bytes") as u64), 100.0 * total.bytes as f64 / figure("max_bytes"));
         let mut json = json!(figures);
         json["type"] = "cache".into();
-        rows.push((
-            format!("The chunks are {used:.1}% of {room}. Hit rate: {}, {}.", rate("lookup"), rate("get")),
-            json,
-        ));
+        let mut text = format!("The chunks are {used:.1}% of {room}. Hit rate: {}, {}.", rate("lookup"), rate("get"));
+        if figure("backlog_chunks") > 0.0 {
+            let size = output::size(figure("backlog_bytes") as u64);
+            text += &format!(" {} chunks, {size}, await upload.", figure("backlog_chunks"));
+        }
+        rows.push((text, json));
     }
     output::lines(rows)
 }

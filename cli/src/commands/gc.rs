@@ -7,6 +7,7 @@ use serde_json::json;
 use super::now_ms;
 use super::rm::{Removal, Safety, verb};
 use super::stack::Stack;
+use crate::codes::FERRY_BUSY;
 use crate::error::{Error, Result};
 use crate::key_names::{self, Owner};
 use crate::library::{Entry, Kv};
@@ -96,7 +97,7 @@ fn resize(target: &Target, size: u64, dry_run: bool) -> Result<()> {
 }
 
 fn trim(args: &Args, target: &Target, removal: &mut Removal) -> Result<()> {
-    let (stack, mut strangers) = (Stack::open(target)?, 0u64);
+    let (stack, mut strangers, mut has_pinned) = (Stack::open(target)?, 0u64, false);
     let has_salt = |owner: &Owner| args.salt.is_empty() || args.salt.contains(&owner.salt);
     let models = models(&args.model, &stack, has_salt)?;
     // A cache holds nothing but chunks. Other stores may hold models, or another program's data.
@@ -129,8 +130,14 @@ fn trim(args: &Args, target: &Target, removal: &mut Removal) -> Result<()> {
             strangers += u64::from(is_chosen.is_none());
             is_chosen == Some(true) && (is_expired(entry) || ages.take(entry))
         });
-        removal.keys(target, &stack, page)
+        let result = removal.keys(target, &stack, page);
+        let is_pinned = target.kind == Kind::Cache && result.as_ref().is_err_and(|error| error.status == FERRY_BUSY);
+        has_pinned |= is_pinned;
+        if is_pinned { Ok(()) } else { result }
     })?;
+    if has_pinned {
+        output::warn("the chunks that await upload were left alone; ferry du counts them");
+    }
     let is_wanted = |entry: &Entry| is_chosen(entry) == Some(true) && is_expired(entry);
     stack.list_tiers(is_wanted, |page| removal.keys(target, &stack, page))?;
     let takes_all_of_a_salt = !args.salt.is_empty() && args.older_than.is_none() && args.max_bytes.is_none();

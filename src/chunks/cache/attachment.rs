@@ -1,8 +1,8 @@
 //! Keeps a handle attached to whichever file is in its folder, and makes changes to that file's index.
 
+use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -12,16 +12,14 @@ use super::file::CacheFile;
 use super::folder::Folder;
 use super::index::{Fault, IndexWriter, Step};
 use crate::disk::Disk;
-use crate::memory::pieces;
 use crate::runtime::metrics::Counter;
-use crate::runtime::units::{MIB, format_size};
+use crate::runtime::units::format_size;
 use crate::runtime::{Backoff, Error, Result, Scope, SingleFlight, Status, threads};
 
 /// How often a handle shows that its claims are alive, and looks whether its file is still there.
 pub const HEARTBEAT: Duration = Duration::from_millis(200);
 /// How long a tier waits for a lock or for room before it lets itself be passed over.
 const TIER_PATIENCE: Duration = Duration::from_millis(250);
-const PREFAULT_STEP: u64 = 32 * MIB;
 
 pub struct Attachment {
     scope: Arc<Scope>,
@@ -30,6 +28,8 @@ pub struct Attachment {
     file: Mutex<Option<Arc<CacheFile>>>,
     reopening: SingleFlight<(), Result<Arc<CacheFile>>>,
     disk: Disk,
+    /// For the heartbeat and for those who wait for claims, which must not queue behind the disk's reads and writes.
+    pub side_threads: Disk,
     pub is_tier: bool,
     /// The last wait ran out of patience, so until one succeeds nobody else waits.
     is_stuck: AtomicBool,
@@ -39,13 +39,7 @@ pub struct Attachment {
 }
 
 impl Attachment {
-    pub fn open(
-        scope: &Arc<Scope>,
-        url: String,
-        mut folder: Folder,
-        disk: Disk,
-        tier: Option<&str>,
-    ) -> Result<Arc<Self>> {
+    pub fn open(scope: &Arc<Scope>, url: String, mut folder: Folder, tier: Option<&str>) -> Result<Arc<Self>> {
         // On a thread of ours, where a signal can neither interrupt the allocation nor, as SIGXFSZ, end the host.
         let own = folder.clone();
         let opened = threads::spawn("ferry-open", move || {
@@ -64,10 +58,11 @@ impl Attachment {
         let attachment = Arc::new(Self {
             scope: scope.clone(),
             url,
+            disk: folder.lane.disk.clone(),
+            side_threads: Disk::of(scope.runtime(), folder.path.join("claims"))?,
             folder,
             file: Mutex::default(),
             reopening: SingleFlight::default(),
-            disk,
             is_tier: tier.is_some(),
             is_stuck: AtomicBool::new(false),
             evictions: counter("ferry_cache_evictions_total", "Chunks that this process evicted from a cache."),
@@ -75,40 +70,30 @@ impl Attachment {
             repairs: counter("ferry_cache_repairs_total", "Times that this process rebuilt a cache's index."),
         });
         attachment.attach(&file);
-        scope.spawn(Self::watch(Arc::downgrade(&attachment)))?;
+        scope.spawn(Watch(attachment.clone()).run())?;
         Ok(attachment)
     }
 
     fn attach(&self, file: &Arc<CacheFile>) {
         *self.file.lock() = Some(file.clone());
-        let (disk, steps, file) =
-            (self.disk.clone(), file.layout.file_bytes() * u64::from(file.is_ram), Arc::downgrade(file));
+        let Some(steps) = file.mapping.as_ref().map(|mapping| mapping.steps()) else { return };
+        let (disk, file) = (self.disk.clone(), Arc::downgrade(file));
         let _ = self.scope.spawn(async move {
-            for step in pieces(0..steps, PREFAULT_STEP) {
+            for step in steps {
                 let file = file.clone();
-                let _ = disk
-                    .run(move || Ok(file.upgrade().map(|file| file.prefault(step.start, step.end - step.start))))
-                    .await;
+                let prepare =
+                    move || Ok(file.upgrade().and_then(|file| file.mapping.as_ref().map(|map| map.prepare(step))));
+                let _ = disk.run(prepare).await;
             }
         });
     }
 
-    /// An idle handle must let go of a removed file too, or its space would never be freed.
-    async fn watch(attachment: Weak<Self>) {
-        while let Some(attachment) = attachment.upgrade() {
-            if let Some(file) = attachment.in_place().filter(|file| !file.claims.lock().is_empty()) {
-                file.beat();
-            }
-            drop(attachment);
-            sleep(HEARTBEAT).await;
-        }
+    /// The file that it last had, which may have gone since.
+    pub fn current(&self) -> Option<Arc<CacheFile>> {
+        self.file.lock().clone()
     }
 
-    pub fn in_place(&self) -> Option<Arc<CacheFile>> {
-        let file = self.file.lock().clone()?;
-        if file.is_in_place() {
-            return Some(file);
-        }
+    fn detach(&self, file: Arc<CacheFile>) {
         self.file.lock().take_if(|current| Arc::ptr_eq(current, &file));
         // The last to let go of a large file waits while the kernel frees it.
         let disk = self.disk.clone();
@@ -117,13 +102,15 @@ impl Attachment {
             Ok(())
         };
         let _ = self.scope.spawn(async move { _ = disk.run(free).await });
-        None
     }
 
-    /// The folder's file, which is opened or made anew if the last one has gone.
+    /// The folder's file, which is opened or made anew if the last one has gone or failed.
     pub async fn file(self: &Arc<Self>) -> Result<Arc<CacheFile>> {
-        if let Some(file) = self.in_place() {
-            return Ok(file);
+        if let Some(file) = self.current() {
+            if file.read_index(|file| file.is_usable()).await.unwrap_or(false) {
+                return Ok(file);
+            }
+            self.detach(file);
         }
         let (reopened, leader) = self.reopening.join(());
         if let Some(leader) = leader {
@@ -140,19 +127,6 @@ impl Attachment {
         file.unwrap_or_else(|_| Err(Status::Cancelled.error("cancelled")))
     }
 
-    /// On a disk, any look at the index may wait for a page of it to be read.
-    pub async fn read_index<T: Send + 'static>(
-        &self,
-        file: &Arc<CacheFile>,
-        read: impl FnOnce(&Arc<CacheFile>) -> T + Send + 'static,
-    ) -> Result<T> {
-        if file.is_ram {
-            return Ok(read(file));
-        }
-        let file = file.clone();
-        self.disk.run(move || Ok(read(&file))).await
-    }
-
     /// Tries `change` under the writers' lock until it can be made. It polls, so that it can be cancelled.
     pub async fn change_index<T: Send + 'static>(
         self: &Arc<Self>,
@@ -163,13 +137,13 @@ impl Attachment {
         let mut backoff = Backoff::new(Duration::from_millis(1), Duration::from_millis(10));
         loop {
             let (this, change) = (self.clone(), change.clone());
-            let fault = match self.read_index(file, move |file| this.try_change(file, &*change)).await? {
+            let fault = match file.read_index(move |file| this.try_change(file, &*change)).await? {
                 Ok(value) => return Ok(value),
                 Err(fault) => fault,
             };
             let cause = match fault {
                 Fault::Locked => "another process holds its lock, and may be frozen",
-                Fault::Full => "puts that are under way hold all of its room",
+                Fault::Full => "puts that are under way or await upload hold all of its room",
                 Fault::Damaged => "its index is being repaired",
             };
             if fault == Fault::Damaged {
@@ -181,7 +155,7 @@ impl Attachment {
             }
             self.scope.note_trouble(&Status::Busy.error(cause));
             sleep(backoff.next()).await;
-            if !file.is_in_place() {
+            if !file.read_index(|file| file.is_usable()).await? {
                 return Err(Status::Conflict.error("it was removed or replaced meanwhile"));
             }
         }
@@ -211,5 +185,34 @@ impl Attachment {
     fn give_up(&self, cause: &str) -> Error {
         self.is_stuck.store(true, Relaxed);
         Status::Busy.error(cause)
+    }
+}
+
+/// Beats for a handle's claims, and lets go of its file when that leaves its path or the handle closes. Otherwise an
+/// idle or closed handle would keep the file's space, and its pins would never be adopted.
+struct Watch(Arc<Attachment>);
+
+impl Watch {
+    async fn run(self) {
+        loop {
+            sleep(HEARTBEAT).await;
+            let Some(file) = self.0.current() else { continue };
+            let check = move || {
+                if !file.is_in_place() {
+                    return Ok(Some(file));
+                }
+                file.beat();
+                Ok(None)
+            };
+            if let Ok(Some(gone)) = self.0.side_threads.run(check).await {
+                self.0.detach(gone);
+            }
+        }
+    }
+}
+
+impl Drop for Watch {
+    fn drop(&mut self) {
+        self.0.file.lock().take();
     }
 }

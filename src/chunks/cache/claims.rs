@@ -8,13 +8,12 @@ use futures_util::FutureExt;
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep_until, timeout};
 
-use super::Cache;
 use super::attachment::HEARTBEAT;
-use super::file::{CacheFile, Word};
+use super::file::CacheFile;
 use super::format::{ENDED_CLAIMS, Region};
-use super::index::{Entry, Fault, Holder, IndexWriter, KeyHash, Reservation, Step};
+use super::index::{Entry, Fault, Holder, IndexWriter, KeyHash, Publication, Reservation, Step};
+use super::{Cache, layers_text};
 use crate::chunks::{Batch, Claim, Fill, Item, Record, Verdict};
-use crate::disk::Disk;
 use crate::memory::Sink;
 use crate::runtime::{Leader, Result, Shared, SingleFlight, Status};
 
@@ -29,19 +28,16 @@ pub struct Waiting {
     own: Arc<SingleFlight<u64, ()>>,
     /// For those of other processes, one thread sleeps on behalf of all the waiters.
     sleeper: SingleFlight<(), ()>,
-    thread: Disk,
 }
 
 impl Waiting {
-    pub fn new(runtime: &Shared, path: &str) -> Result<Self> {
-        // Not one of the folder's own threads, which the reads need.
-        let thread = Disk::of(runtime, format!("{path}/claims"))?;
-        Ok(Self { own: runtime.attachment(SingleFlight::default), sleeper: SingleFlight::default(), thread })
+    pub fn new(runtime: &Shared) -> Self {
+        Self { own: runtime.attachment(SingleFlight::default), sleeper: SingleFlight::default() }
     }
 }
 
-fn ended_claims(file: &CacheFile) -> &Word {
-    &file.words(Region::Header)[ENDED_CLAIMS]
+fn ended_claims(file: &CacheFile) -> u64 {
+    file.words(Region::Header).get(ENDED_CLAIMS)
 }
 
 enum Found {
@@ -67,7 +63,8 @@ impl Cache {
         };
         let claim_all =
             move |writer: &mut IndexWriter| keys.iter().map(|key| claim(writer, key)).collect::<Step<Vec<_>>>();
-        let (found, stamps) = (self.attachment.change_index(&file, claim_all).await?, self.stamps(&file, batch));
+        let (found, stamps) =
+            (self.attachment.change_index(&file, claim_all).await?, self.stamps(&file, batch.request).await?);
         let outcome = |(found, item): (Found, &Item<()>)| match found {
             Found::Chunk => Claim::Theirs(async { Verdict::LookAgain }.boxed()),
             Found::NoRoom => Claim::Theirs(async { Verdict::NotShared }.boxed()),
@@ -83,17 +80,22 @@ impl Cache {
     async fn wait_for(self: Arc<Self>, file: Arc<CacheFile>, claim: Entry) -> Verdict {
         let (mut last_beat, mut next_check) = (None, Instant::now());
         loop {
-            let (seen, now) = (ended_claims(&file).get(), Instant::now());
-            let heartbeat = match file.holder(&claim) {
-                Holder::Done(verdict) => return verdict,
-                Holder::Working { heartbeat } => heartbeat,
+            let (now, is_due) = (Instant::now(), Instant::now() >= next_check);
+            let look = move |file: &Arc<CacheFile>| {
+                let has_gone = is_due && !(file.is_holder_alive(&claim) && file.is_usable());
+                (ended_claims(file), file.holder(&claim), has_gone)
             };
-            if now >= next_check {
+            let (seen, heartbeat, has_gone) = match file.read_index(look).await {
+                Ok((seen, Holder::Working { heartbeat }, has_gone)) => (seen, heartbeat, has_gone),
+                Ok((_, Holder::Done, _)) => return Verdict::LookAgain,
+                Ok((_, Holder::NotSharing, _)) | Err(_) => return Verdict::NotShared,
+            };
+            if is_due {
                 next_check = now + CHECK_INTERVAL / 2;
                 last_beat.take_if(|(seen, _)| *seen != heartbeat);
                 let silence = now - last_beat.get_or_insert((heartbeat, now)).1;
-                if silence >= HEARTBEAT * MISSED_HEARTBEATS || !file.is_holder_alive(&claim) || !file.is_in_place() {
-                    file.unlink(&claim);
+                if silence >= HEARTBEAT * MISSED_HEARTBEATS || has_gone {
+                    let _ = file.read_index(move |file| file.unlink(&claim)).await;
                     return Verdict::LookAgain;
                 }
             }
@@ -109,10 +111,11 @@ impl Cache {
     async fn until_a_claim_ends(&self, file: &Arc<CacheFile>, seen: u64) -> Result<()> {
         let (woken, leader) = self.waiting.sleeper.join(());
         if let Some(leader) = leader {
-            let (thread, file, due) = (self.waiting.thread.clone(), file.clone(), Instant::now() + CHECK_INTERVAL);
+            let (thread, file, due) =
+                (self.attachment.side_threads.clone(), file.clone(), Instant::now() + CHECK_INTERVAL);
             let sleep = move || {
-                ended_claims(&file).sleep_while(seen, CHECK_INTERVAL);
-                Ok(ended_claims(&file).get() != seen)
+                file.index.sleep_while(ENDED_CLAIMS, seen, CHECK_INTERVAL);
+                Ok(ended_claims(&file) != seen)
             };
             self.scope.spawn(async move {
                 // With no thread or no futex, the timer alone sets the pace.
@@ -122,7 +125,7 @@ impl Cache {
                 drop(leader);
             })?;
         }
-        if ended_claims(file).get() == seen {
+        if file.read_index(|file| ended_claims(file)).await? == seen {
             let _ = woken.await;
         }
         Ok(())
@@ -140,7 +143,6 @@ struct CacheFill {
 impl Drop for CacheFill {
     fn drop(&mut self) {
         self.claim.withdraw();
-        ended_claims(&self.claim.file).wake_sleepers();
     }
 }
 
@@ -156,14 +158,20 @@ impl Fill for CacheFill {
         };
         let pages = cache.attachment.change_index(file, add_pages).await?;
         if pages.is_empty() {
-            return Err(Status::Busy.error("puts that are under way hold all of its room"));
+            return Err(Status::Busy.error("puts that are under way or await upload hold all of its room"));
         }
         Ok(cache.sink(&self.claim, &pages, size, true))
     }
 
     async fn commit(&self, record: &Record) -> Result<()> {
         let crc = record.crc.expect("a fill has a checksum");
-        self.cache.publish(self.claim.clone(), crc, record.layers.as_ref(), self.stamp, false).await
+        let how = Publication {
+            crc,
+            layers: layers_text(record.layers.as_ref()),
+            stamp: self.stamp,
+            ..Publication::default()
+        };
+        self.cache.publish(self.claim.clone(), how).await.map(drop)
     }
 
     fn stop_sharing(&self) {

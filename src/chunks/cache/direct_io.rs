@@ -14,9 +14,10 @@ use parking_lot::Mutex;
 use tokio::task::JoinHandle;
 
 use super::file::CacheFile;
-use super::index::Reservation;
+use super::format::PAGE;
+use super::index::{Reservation, Run};
 use crate::disk::Disk;
-use crate::memory::{ByteStream, Sink, Source, Spans, Writer, pieces};
+use crate::memory::{ByteStream, Sink, Source, Writer, pieces};
 use crate::runtime::codes::FERRY_PRIORITY_BULK;
 use crate::runtime::units::MIB;
 use crate::runtime::{Permit, PrioritySemaphore, Result, Status};
@@ -74,12 +75,29 @@ impl Drop for Bounce {
     }
 }
 
+/// A run of a chunk's pages.
+pub struct Extent {
+    in_chunk: Range<u64>,
+    in_file: u64,
+}
+
+impl Extent {
+    pub fn all(file: &CacheFile, runs: &[Run]) -> Arc<[Self]> {
+        let mut end = 0;
+        let extent = |run: &Run| {
+            let start = end;
+            end += u64::from(run.len) * PAGE;
+            Self { in_chunk: start..end, in_file: file.header.arena_start + u64::from(run.first) * PAGE }
+        };
+        runs.iter().map(extent).collect()
+    }
+}
+
 #[derive(Clone)]
 pub struct DiskChunk {
     pub io: Arc<DirectIo>,
     pub file: Arc<CacheFile>,
-    /// Whole pages. The addresses are offsets in the file.
-    pub pages: Arc<Spans>,
+    pub extents: Arc<[Extent]>,
     pub size: u64,
     /// Each write keeps it, so that the pages cannot go to another chunk before the write has ended.
     pub _reservation: Option<Arc<Reservation>>,
@@ -94,16 +112,19 @@ impl DiskChunk {
         range: Range<u64>,
         mut transfer: impl FnMut(u64, Range<usize>) -> io::Result<()>,
     ) -> Result<()> {
-        let mut done = 0;
-        for run in self.pages.within(range) {
-            transfer(run.address, done..done + run.len as usize)?;
-            done += run.len as usize;
+        let from_first = &self.extents[self.extents.partition_point(|extent| extent.in_chunk.end <= range.start)..];
+        for Extent { in_chunk, in_file } in from_first.iter().take_while(|extent| extent.in_chunk.start < range.end) {
+            let (start, end) = (range.start.max(in_chunk.start), range.end.min(in_chunk.end));
+            if start >= end {
+                break;
+            }
+            transfer(in_file + start - in_chunk.start, (start - range.start) as usize..(end - range.start) as usize)?;
         }
         Ok(())
     }
 
     fn read_segment(&self, range: Range<u64>) -> Result<Bytes> {
-        let (mut buffer, file) = (self.io.bounce(None)?, self.file.direct.as_ref().unwrap_or(&self.file.file));
+        let (mut buffer, file) = (self.io.bounce(None)?, self.file.direct.as_ref().unwrap_or(&self.file.arena));
         let blocks = range.start - range.start % BLOCK..range.end.next_multiple_of(BLOCK);
         self.for_each_run(blocks.clone(), |offset, part| file.read_exact_at(&mut buffer.as_mut()[part], offset))?;
         Ok(Bytes::from_owner(buffer).slice((range.start - blocks.start) as usize..(range.end - blocks.start) as usize))
@@ -114,9 +135,9 @@ impl DiskChunk {
         let end = if range.end == self.size { range.end.next_multiple_of(BLOCK) } else { range.end };
         let whole_end = if range.start.is_multiple_of(BLOCK) { end - end % BLOCK } else { range.start };
         let (whole, rest) = buffer.split_at((whole_end - range.start) as usize);
-        let direct = self.file.direct.as_ref().unwrap_or(&self.file.file);
+        let direct = self.file.direct.as_ref().unwrap_or(&self.file.arena);
         self.for_each_run(range.start..whole_end, |offset, part| direct.write_all_at(&whole[part], offset))?;
-        self.for_each_run(whole_end..range.end, |offset, part| self.file.file.write_all_at(&rest[part], offset))
+        self.for_each_run(whole_end..range.end, |offset, part| self.file.arena.write_all_at(&rest[part], offset))
     }
 }
 

@@ -1,135 +1,165 @@
-//! A cache's file, mapped, and this handle's identity among those that share it.
+//! A cache's files, open, and this handle's identity among those that share them.
 
-use std::collections::BTreeSet;
-use std::fs::File;
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::fs::{File, Metadata};
 use std::os::unix::fs::MetadataExt;
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::time::Duration;
+use std::path::PathBuf;
+use std::sync::Arc;
 
-use memmap2::{Advice, MmapOptions, MmapRaw};
 use parking_lot::Mutex;
+use tokio::runtime::Handle;
 use tokio::time::Instant;
 
-use super::format::{BOOT_ID, Layout, Region, STATE};
-use crate::disk::ByteLocks;
-use crate::memory::Arena;
-use crate::runtime::{Error, Result};
+use super::format::{BOOT_ID, Header, Layout, OWNERS, Region, STATE};
+use super::index_file::IndexFile;
+use super::key_lock::KeyLocks;
+use super::ram::Mapping;
+use crate::disk::{ByteLocks, Disk, Uninherited};
+use crate::runtime::{Result, Status};
 
-/// A word that other processes change, and that may be damaged: no value read from one is trusted.
-#[repr(transparent)]
-pub struct Word(pub AtomicU64);
-
-impl Word {
-    pub fn get(&self) -> u64 {
-        self.0.load(Acquire)
-    }
-
-    pub fn set(&self, value: u64) {
-        self.0.store(value, Release);
-    }
-
-    /// False if it does not hold `expected`.
-    pub fn replace(&self, expected: u64, value: u64) -> bool {
-        self.0.compare_exchange(expected, value, Release, Acquire).is_ok()
-    }
-
-    /// Blocks while it holds `seen`, for at most `limit`.
-    pub fn sleep_while(&self, seen: u64, limit: Duration) {
-        let limit = libc::timespec { tv_sec: limit.as_secs() as _, tv_nsec: limit.subsec_nanos().into() };
-        // SAFETY: the word is mapped and aligned, and the call only reads it and `limit`.
-        unsafe { libc::syscall(libc::SYS_futex, self.0.as_ptr(), libc::FUTEX_WAIT, seen as u32, &raw const limit) };
-    }
-
-    /// Changes it, and wakes those in any process who sleep on it.
-    pub fn wake_sleepers(&self) {
-        self.0.fetch_add(1, Release);
-        // SAFETY: the word is mapped and aligned.
-        unsafe { libc::syscall(libc::SYS_futex, self.0.as_ptr(), libc::FUTEX_WAKE, i32::MAX) };
-    }
+/// What `Folder` opens.
+pub struct Descriptors {
+    pub path: PathBuf,
+    pub arena: File,
+    pub direct: Option<File>,
+    pub for_locks: File,
+    pub index: File,
 }
 
+/// The threads that may wait for a cache's disk, and the way to them from a destructor.
+#[derive(Clone)]
+pub struct Lane {
+    pub disk: Disk,
+    pub tokio: Handle,
+}
+
+type Chore = Box<dyn FnOnce(&CacheFile) + Send>;
+
 pub struct CacheFile {
-    pub file: File,
+    path: PathBuf,
+    pub arena: Uninherited,
     /// The same with `O_DIRECT`, on a disk that takes it.
-    pub direct: Option<File>,
+    pub direct: Option<Uninherited>,
+    pub header: Header,
     pub layout: Layout,
     pub is_ram: bool,
-    /// Lets a GPU copy straight to and from `map`, and so is dropped before it.
-    _arena: Option<Arena>,
-    /// The index, and in RAM the arena too.
-    map: MmapRaw,
-    /// Byte 0 is the writers' lock. Each handle also locks the byte at its `owner` for as long as it lives, so that
-    /// the kernel can say who has died. Process ids mean nothing across containers.
+    /// Of the arena's file, in RAM. It goes before `locks`, since a file without owners may be truncated.
+    pub mapping: Option<Mapping>,
+    /// Unless `is_ram`, it may be used only on the disk's threads.
+    pub index: IndexFile,
+    /// Each handle locks the byte at its `owner` for as long as it lives, so that the kernel can say who has died.
+    /// Process ids mean nothing across containers.
     pub locks: ByteLocks,
     pub owner: u64,
     /// Keeps this handle's threads apart, which share `locks`. It holds when dead writers were last looked for.
     pub writer: Mutex<Option<Instant>>,
-    /// The entries that this handle has claimed.
-    pub claims: Mutex<BTreeSet<u32>>,
+    /// The entries that this handle has claimed, by their random numbers.
+    pub claims: Mutex<BTreeMap<u64, u32>>,
+    /// The seals of the entries for which this handle has a `Pin`.
+    pub pins: Mutex<BTreeSet<u64>>,
+    pub key_locks: KeyLocks,
+    pub lane: Lane,
+    /// `Some` while a task is working them off.
+    chores: Mutex<Option<VecDeque<Chore>>>,
 }
 
 impl CacheFile {
-    pub fn new(file: File, direct: Option<File>, for_locks: File, layout: Layout, is_ram: bool) -> Result<Self> {
-        let mapped = if is_ram { layout.file_bytes() } else { layout.index_bytes() };
-        let map = MmapOptions::new().len(mapped as usize).map_raw(&file);
-        let map = map.map_err(|error| Error::from(error).context("mapping it"))?;
-        // A forked child would keep a removed cache's space for as long as it lives.
-        map.advise(Advice::DontFork)?;
-        if !is_ram {
-            map.advise(Advice::Random)?;
-        }
-        let (locks, owner) = (ByteLocks::new(for_locks)?, fastrand::u64(1..1 << 62));
-        locks.try_lock(owner)?;
-        let (writer, claims) = Default::default();
-        // SAFETY: the mapping is shared and writable, and is dropped after it.
-        let _arena = is_ram.then(|| unsafe { Arena::new(map.as_ptr() as u64, mapped) });
-        let opened = Self { file, direct, layout, is_ram, _arena, map, locks, owner, writer, claims };
-        opened.notice_reboot();
-        Ok(opened)
+    pub fn new(opened: Descriptors, header: Header, is_ram: bool, lane: Lane) -> Result<Self> {
+        let (locks, layout) = (ByteLocks::new(opened.for_locks)?, Layout::new(header.pages));
+        let attempts = std::iter::repeat_with(|| fastrand::u64(OWNERS)).take(4);
+        let owner = attempts.map(|owner| Ok(locks.try_lock(owner)?.then_some(owner))).find_map(Result::<_>::transpose);
+        let owner = owner.unwrap_or_else(|| Err(Status::Busy.error("another program has locked its file")))?;
+        let (writer, claims, pins, key_locks, chores) = Default::default();
+        Ok(Self {
+            path: opened.path,
+            mapping: is_ram.then(|| Mapping::new(&opened.arena, header.arena())).transpose()?,
+            arena: Uninherited::new(opened.arena)?,
+            direct: opened.direct.map(Uninherited::new).transpose()?,
+            index: IndexFile::new(opened.index, layout.index_bytes(), is_ram)?,
+            header,
+            layout,
+            is_ram,
+            locks,
+            owner,
+            writer,
+            claims,
+            pins,
+            key_locks,
+            lane,
+            chores,
+        })
     }
 
     /// After a power cut the index may hold any mix of old and new pages, so it is marked for repair.
-    fn notice_reboot(&self) {
+    pub fn notice_reboot(&self) -> Result<()> {
         let boot = std::fs::read("/proc/sys/kernel/random/boot_id").map(|id| blake3::hash(&id));
         let boot = boot.map_or(self.owner, |hash| u64::from_le_bytes(hash.as_bytes().as_chunks().0[0]));
         let header = self.words(Region::Header);
-        if header[BOOT_ID].get() != boot {
-            header[STATE].set(0);
-            header[BOOT_ID].set(boot);
+        if header.get(BOOT_ID) != boot {
+            header.set(STATE, 0);
+            header.set(BOOT_ID, boot);
         }
+        self.index.check()
     }
 
-    pub fn words(&self, region: Region) -> &[Word] {
-        // SAFETY: the index is mapped in full, on a page boundary, and every process uses it only through atomics.
-        let all =
-            unsafe { std::slice::from_raw_parts(self.map.as_ptr().cast(), self.layout.index_bytes() as usize / 8) };
-        &all[self.layout.words(region)]
+    /// False once it has failed, or has been cut short.
+    pub fn is_whole(&self) -> bool {
+        self.is_sound(0)
     }
 
-    /// `kind` is `GETS` or `LOOKUPS`.
-    pub fn count_reads(&self, kind: usize, hits: usize, all: usize) {
-        for (word, count) in self.words(Region::Header)[kind..].iter().zip([hits, all - hits]) {
-            word.0.fetch_add(count as u64, Relaxed);
-        }
+    /// False too once it has been removed or replaced.
+    pub fn is_usable(&self) -> bool {
+        self.is_sound(1)
     }
 
-    /// In RAM, the address of the file's first byte.
-    pub fn address(&self) -> u64 {
-        self.map.as_mut_ptr() as u64
+    fn is_sound(&self, names: u64) -> bool {
+        let has = |file: &File, len| file.metadata().is_ok_and(|found| found.nlink() >= names && found.len() >= len);
+        self.index.check().is_ok()
+            && has(&self.arena, self.header.arena().end)
+            && has(&self.index.file, self.layout.index_bytes())
     }
 
-    /// False once it has been removed, replaced or cut short.
+    /// False too once its path leads elsewhere, which costs more to find out.
     pub fn is_in_place(&self) -> bool {
-        self.file.metadata().is_ok_and(|found| found.nlink() > 0 && found.len() == self.layout.file_bytes())
+        let identity = |found: Metadata| (found.dev(), found.ino());
+        self.is_usable() && self.path.metadata().map(identity).ok() == self.arena.metadata().map(identity).ok()
     }
 
-    pub fn is_alive(&self, owner: u64) -> bool {
-        owner == self.owner || (owner != 0 && self.locks.is_locked_by_another(owner))
+    /// Lets `read` use the index: here if it is in RAM, and otherwise on the disk's threads. A stalled disk keeps `read`,
+    /// so it must hold nothing of a request's.
+    pub async fn read_index<T: Send + 'static>(
+        self: &Arc<Self>,
+        read: impl FnOnce(&Arc<Self>) -> T + Send + 'static,
+    ) -> Result<T> {
+        if self.is_ram {
+            return Ok(read(self));
+        }
+        let file = self.clone();
+        self.lane.disk.run(move || Ok(read(&file)).and_then(|value| file.index.check().map(|()| value))).await
     }
 
-    /// Fills the page tables for a part of the file, so that copies do not stop for a fault at every page.
-    pub fn prefault(&self, start: u64, len: u64) {
-        let _ = self.map.advise_range(Advice::PopulateRead, start as usize, len as usize);
+    /// Like `read_index`, for a caller that cannot wait. Chores run in the order given.
+    pub fn soon(self: &Arc<Self>, chore: impl FnOnce(&Self) + Send + 'static) {
+        if self.is_ram {
+            return chore(self);
+        }
+        let mut chores = self.chores.lock();
+        let is_first = chores.is_none();
+        chores.get_or_insert_default().push_back(Box::new(chore));
+        drop(chores);
+        if is_first {
+            let file = self.clone();
+            self.lane.tokio.spawn(async move {
+                let next = |file: &Self| {
+                    let mut chores = file.chores.lock();
+                    chores.take_if(|chores| chores.is_empty());
+                    chores.as_mut()?.pop_front()
+                };
+                let work = move |file: &Arc<Self>| std::iter::from_fn(|| next(file)).for_each(|chore| chore(file));
+                if file.read_index(work).await.is_err() {
+                    file.chores.lock().take();
+                }
+            });
+        }
     }
 }

@@ -1,47 +1,51 @@
-//! Finds or makes a cache's file, in a folder that is fit for it. All of it blocks.
+//! Finds or makes a cache's files, in a folder that is fit for it. All of it blocks.
 
-use std::fs::{self, DirBuilder, File, Metadata, Permissions, TryLockError};
+use std::fs::{self, DirBuilder, File, Metadata, TryLockError};
 use std::io::{self, ErrorKind};
-use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, PermissionsExt, fchown};
+use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt};
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use nix::sys::statfs::fstatfs;
-use nix::unistd::{Group, geteuid};
-use rustix::fs::{AtFlags, FallocateFlags, Mode, OFlags, fallocate, openat, renameat, unlinkat};
-use rustix::io::{Errno, retry_on_intr};
+use nix::unistd::geteuid;
+use rustix::fs::{AtFlags, Mode, OFlags, openat, statat};
 
-use super::file::CacheFile;
-use super::format::{HEADER_BYTES, Layout, MAX_PAGES, PAGE};
-use crate::disk::{self, Unlock, at, failed_call, synced};
+use super::creation::{Workshop, reserve};
+use super::file::{CacheFile, Descriptors, Lane};
+use super::format::{HEADER_BYTES, Header, Layout, MAX_PAGES, PAGE};
+use super::migration;
+use crate::disk::{self, Unlock, at, failed_call};
 use crate::runtime::units::{format_duration, format_size, parse_size};
 use crate::runtime::{Backoff, Error, Options, Result, Status};
 
-const NEEDS: &str = "a cache needs tmpfs or a local disk";
-const FILE_NAME: &str = "ferry-cache";
-/// While it is being made. The next process to make one removes what a killed one left.
-const NEW_FILE_NAME: &str = "ferry-cache.new";
-/// How long other processes may take to let go of a file that has been removed, and so to free its space.
-const RELEASE_WAIT: Duration = Duration::from_secs(2);
+pub const NEEDS: &str = "a cache needs tmpfs or a local disk";
+pub const ARENA_NAME: &str = "ferry-cache";
+pub const INDEX_NAME: &str = "ferry-index";
 
-/// By their number in `statfs`. On these, processes do not see one memory when they map one file.
-const NETWORK_FILE_SYSTEMS: [(u32, &str); 11] = [
-    (0x6969, "NFS"),
-    (0x517b, "SMB"),
-    (0xff53_4d42, "SMB"),
-    (0xfe53_4d42, "SMB"),
-    (0x0bd0_0bd0, "Lustre"),
-    (0x00c3_6400, "CephFS"),
-    (0x4750_4653, "GPFS"),
-    (0x1983_0326, "BeeGFS"),
-    (0x0102_1997, "9P"),
-    (0x6b41_4653, "AFS"),
-    (0x6573_5546, "FUSE"),
+const TMPFS: u32 = 0x0102_1994;
+/// By their number in `statfs`. Any other may be shared by machines, which do not see one another's writes at once.
+const LOCAL_FILE_SYSTEMS: [(u32, &str); 8] = [
+    (TMPFS, "tmpfs"),
+    (0xef53, "ext4"),
+    (0x5846_5342, "XFS"),
+    (0x9123_683e, "btrfs"),
+    (0x2fc1_2fc1, "ZFS"),
+    (0xf2f5_2010, "F2FS"),
+    (0xca45_1a4e, "bcachefs"),
+    (0x794c_7630, "overlayfs"),
 ];
+
+/// What a folder holds.
+enum Found {
+    Cache(Box<CacheFile>),
+    Version1(Header),
+    /// Or a damaged cache.
+    Nothing,
+}
 
 #[derive(Clone)]
 pub struct Folder {
-    path: PathBuf,
+    pub path: PathBuf,
     /// The size of a cache that this process makes.
     pub pages: Option<u64>,
     /// Replace a cache of another size.
@@ -49,59 +53,70 @@ pub struct Folder {
     group: Option<u32>,
     /// How long to wait for another process that is making the file.
     patience: Option<Duration>,
+    pub lane: Lane,
 }
 
 impl Folder {
-    pub fn new(path: &str, patience: Option<Duration>, options: &mut Options) -> Result<Self> {
+    pub fn new(path: &str, patience: Option<Duration>, lane: Lane, options: &mut Options) -> Result<Self> {
         let expected = format!("a size from {} to {}", format_size(PAGE), format_size(MAX_PAGES * PAGE));
         let pages = options.typed("max_bytes", None, &"none", &expected, |text| {
             parse_size(text).map(|bytes| bytes / PAGE).filter(|pages| (1..=MAX_PAGES).contains(pages)).map(Some)
         })?;
-        let group = options.text("group").map(|name| {
-            let by_name = || Some(Group::from_name(&name).ok()??.gid.as_raw());
-            let unknown = || Error::invalid(format!("option group is '{name}', which is no group's name or number"));
-            name.trim().parse().ok().or_else(by_name).ok_or_else(unknown)
-        });
-        let resize = options.flag("resize", false)?;
+        let (group, resize) = (disk::group_option(options)?, options.flag("resize", false)?);
         if resize && pages.is_none() {
-            return Err(Error::invalid("option resize needs the option max_bytes"));
+            return Err(Error::option("resize", "needs the option max_bytes"));
         }
-        Ok(Self { path: path.into(), pages, resize, group: group.transpose()?, patience })
+        Ok(Self { path: path.into(), pages, resize, group, patience, lane })
     }
 
     pub fn open(&self) -> Result<CacheFile> {
         let folder = self.open_folder()?;
         let kind = fstatfs(&folder).map_err(io::Error::from)?.filesystem_type().0 as u32;
-        if let Some((_, name)) = NETWORK_FILE_SYSTEMS.iter().find(|(number, _)| *number == kind) {
+        if LOCAL_FILE_SYSTEMS.iter().all(|(number, _)| *number != kind) {
             return Err(Status::Unsupported.error(format!(
-                "it is on {name}, but a cache needs tmpfs or a local disk; a network file system takes a file:// URL"
+                "its file system, of type {kind:#x}, is not known to be local, and {NEEDS} ({}); a network file system \
+                 takes a file:// URL",
+                LOCAL_FILE_SYSTEMS.map(|(_, name)| name)[1..].join(", ")
             )));
         }
-        let is_ram = kind == libc::TMPFS_MAGIC as u32;
         let (began, mut backoff) = (Instant::now(), Backoff::new(Duration::from_millis(1), Duration::from_millis(50)));
         loop {
-            if let Some(existing) = self.existing(&folder, is_ram)? {
-                return Ok(existing);
+            let is_late = self.patience.filter(|limit| began.elapsed() > *limit);
+            match (self.look(&folder, kind == TMPFS)?, is_late) {
+                (Found::Cache(file), _) if !self.is_to_resize(&file.header) => return Ok(*file),
+                (_, None) => {}
+                (_, Some(limit)) => {
+                    let waited = format!("another process has been making it for {}", format_duration(limit));
+                    return Err(Status::Busy.error(format!("{waited} (option timeout)")));
+                }
             }
             match folder.try_lock() {
-                Ok(()) => {
-                    let _unlock = Unlock(&folder);
-                    if self.existing(&folder, is_ram)?.is_none() {
-                        self.create(&folder)?;
-                    }
-                }
+                Ok(()) => self.make(&folder, Unlock(&folder), kind == TMPFS)?,
                 Err(TryLockError::WouldBlock) => std::thread::sleep(backoff.next()),
-                Err(TryLockError::Error(error)) => {
-                    return Err(failed_call("flock", error, NEEDS));
-                }
-            }
-            if let Some(limit) = self.patience.filter(|limit| began.elapsed() > *limit) {
-                let waited = format!("another process has been making it for {}", format_duration(limit));
-                return self
-                    .existing(&folder, is_ram)?
-                    .ok_or_else(|| Status::Busy.error(format!("{waited} (option timeout)")));
+                Err(TryLockError::Error(error)) => return Err(failed_call("flock", error, NEEDS)),
             }
         }
+    }
+
+    fn is_to_resize(&self, header: &Header) -> bool {
+        self.resize && Some(header.pages) != self.pages
+    }
+
+    fn make(&self, folder: &File, _locked: Unlock, is_ram: bool) -> Result<()> {
+        let workshop = Workshop::new(self, folder);
+        match self.look(folder, is_ram)? {
+            Found::Cache(file) if !self.is_to_resize(&file.header) => return Ok(()),
+            Found::Version1(header) if !self.is_to_resize(&header) => return workshop.migrate(header),
+            Found::Cache(file) if file.pinned_totals()[0] > 0 => {
+                return Err(Status::Busy.error(format!(
+                    "{} of its chunks await upload, and a resize would lose them: let a handle with their store upload \
+                     them, or remove the folder",
+                    file.pinned_totals()[0]
+                )));
+            }
+            _ => {}
+        }
+        workshop.create(self.pages.ok_or_else(needs_size)?, is_ram)
     }
 
     fn open_folder(&self) -> Result<File> {
@@ -138,23 +153,21 @@ impl Folder {
     }
 
     /// Opens something of ours to the group, if one was named.
-    fn share(&self, file: &File, found: &Metadata, mode: u32) -> Result<()> {
+    pub fn share(&self, file: &File, found: &Metadata, mode: u32) -> Result<()> {
         let Some(group) = self.group.filter(|_| found.uid() == geteuid().as_raw()) else { return Ok(()) };
-        let shared = fchown(file, None, Some(group)).and_then(|()| file.set_permissions(Permissions::from_mode(mode)));
-        shared.map_err(|error| Error::from(error).context(format_args!("sharing it with group {group} (option group)")))
+        Ok(disk::share(file, group, mode)?)
     }
 
-    /// `None` if there is none, or it is damaged, or it is to be resized.
-    fn existing(&self, folder: &File, is_ram: bool) -> Result<Option<CacheFile>> {
-        let open = |more| open_in(folder, FILE_NAME, more);
-        let file = match open(OFlags::empty()) {
+    /// `None` if there is none.
+    fn open_file(&self, folder: &File, name: &str) -> Result<Option<(File, Metadata)>> {
+        let file = match open_in(folder, name, OFlags::empty()) {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
             Err(error) if error.kind() == ErrorKind::PermissionDenied => {
                 return Err(
                     Status::Denied.error("its file is private to another user, who can share it with the option group")
                 );
             }
-            opened => at(&self.path.join(FILE_NAME), opened)?,
+            opened => at(&self.path.join(name), opened)?,
         };
         let found = file.metadata()?;
         self.check_owner("its file", &found)?;
@@ -165,81 +178,59 @@ impl Folder {
                 found.gid()
             )));
         }
-        self.share(&file, &found, 0o660)?;
-        let mut header = [0; HEADER_BYTES];
-        let layout = file.read_exact_at(&mut header, 0).map_or(Ok(None), |()| Layout::from_header(&header))?;
-        let Some(layout) = layout.filter(|layout| layout.file_bytes() == found.len()) else { return Ok(None) };
-        if self.resize && Some(layout.pages) != self.pages {
-            return Ok(None);
+        self.share(&file, &found, 0o660).map(|()| Some((file, found)))
+    }
+
+    /// `None` if the file is too short.
+    fn start_of<const N: usize>(&self, file: &File) -> Result<Option<[u8; N]>> {
+        let mut bytes = [0; N];
+        match file.read_exact_at(&mut bytes, 0) {
+            Err(error) if error.kind() == ErrorKind::UnexpectedEof => Ok(None),
+            read => at(&self.path, read).map(|()| Some(bytes)),
+        }
+    }
+
+    fn look(&self, folder: &File, is_ram: bool) -> Result<Found> {
+        let Some((arena, found)) = self.open_file(folder, ARENA_NAME)? else { return Ok(Found::Nothing) };
+        let header = self.start_of::<HEADER_BYTES>(&arena)?.map_or(Ok(None), |bytes| Header::parse(&bytes))?;
+        let Some(header) = header.filter(|header| header.arena().end <= found.len()) else { return Ok(Found::Nothing) };
+        let Some(id) = header.id else { return Ok(Found::Version1(header)) };
+        let Some((index, index_found)) = self.open_file(folder, INDEX_NAME)? else { return Ok(Found::Nothing) };
+        let layout = Layout::new(header.pages);
+        if self.start_of(&index)? != Some(id.to_le_bytes()) || index_found.len() != layout.index_bytes() {
+            return Ok(Found::Nothing);
         }
         // The name may have come to mean another file since it was first opened.
-        let again = |more| match open(more) {
+        let again = |more| match open_in(folder, ARENA_NAME, more) {
             // The second is a file system without `O_DIRECT`.
             Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::InvalidInput) => Ok(None),
             opened => {
                 at(&self.path, opened.and_then(|other| Ok((other.metadata()?.ino() == found.ino()).then_some(other))))
             }
         };
-        let Some(for_locks) = again(OFlags::empty())? else { return Ok(None) };
-        let direct = if is_ram { None } else { again(OFlags::DIRECT)? };
-        CacheFile::new(file, direct, for_locks, layout, is_ram).map(Some)
-    }
-
-    /// Replaces whatever is there. The caller holds the folder's lock.
-    fn create(&self, folder: &File) -> Result<()> {
-        let layout = Layout::new(self.pages.ok_or_else(needs_size)?);
-        let remove = |name| _ = unlinkat(folder, name, AtFlags::empty());
-        let old_bytes =
-            open_in(folder, FILE_NAME, OFlags::empty()).and_then(|old| old.metadata()).map(|old| old.blocks() * 512);
-        remove(NEW_FILE_NAME);
-        // A resize that cannot succeed leaves the cache as it is.
-        let has_room = |freed: u64| {
-            let free =
-                rustix::fs::fstatvfs(folder).map(|room| (room.f_blocks > 0).then(|| room.f_bavail * room.f_frsize));
-            free.ok().flatten().filter(|free| free + freed < layout.file_bytes()).map_or(Ok(()), |free| {
-                Err(no_room(&layout, &format!("its file system has only {} MiB free", (free + freed) >> 20)))
-            })
-        };
-        has_room(*old_bytes.as_ref().unwrap_or(&0))?;
-        if old_bytes.is_ok() {
-            log::warn!("the cache in {} is emptied, since it is damaged or is being resized", self.path.display());
-            remove(FILE_NAME);
-            let began = Instant::now();
-            while has_room(0).is_err() && began.elapsed() < RELEASE_WAIT {
-                std::thread::sleep(RELEASE_WAIT / 100);
-            }
+        let Some(for_locks) = again(OFlags::empty())? else { return Ok(Found::Nothing) };
+        let (direct, path) = (if is_ram { None } else { again(OFlags::DIRECT)? }, self.path.join(ARENA_NAME));
+        let opened = Descriptors { path, arena, direct, for_locks, index };
+        let file = CacheFile::new(opened, header, is_ram, self.lane.clone())?;
+        // Now that it has this owner, nobody truncates it to take its room.
+        if !statat(folder, ARENA_NAME, AtFlags::empty()).is_ok_and(|named| named.st_ino == found.ino()) {
+            return Ok(Found::Nothing);
         }
-        let file = at(&self.path, open_in(folder, NEW_FILE_NAME, OFlags::CREATE | OFlags::EXCL))?;
-        let fill = || {
-            // In full, since a write to a mapped page that the file system has no room for would raise SIGBUS.
-            match retry_on_intr(|| fallocate(&file, FallocateFlags::empty(), 0, layout.file_bytes())) {
-                Err(error @ (Errno::NOTSUP | Errno::NOSYS)) => {
-                    return Err(failed_call("fallocate", error.into(), NEEDS));
-                }
-                reserved => reserved.map_err(|error| no_room(&layout, &io::Error::from(error).to_string()))?,
-            }
-            self.share(&file, &file.metadata()?, 0o660)?;
-            file.write_all_at(&layout.header(), 0)?;
-            synced(file.sync_all())?;
-            renameat(folder, NEW_FILE_NAME, folder, FILE_NAME)
-                .map_err(|error| failed_call("rename", error.into(), NEEDS))
-        };
-        fill().inspect_err(|_| remove(NEW_FILE_NAME))
+        migration::clean_up(&file.arena, &header)?;
+        // A copy may be sparse. On a disk, a write that finds no room just fails.
+        let needed = layout.arena_bytes() + layout.index_bytes();
+        if is_ram && (found.blocks() + index_found.blocks()) * 512 < needed + PAGE {
+            reserve(&file.arena, header.arena_start, layout.arena_bytes(), needed)?;
+            reserve(&file.index.file, 0, layout.index_bytes(), needed)?;
+        }
+        file.notice_reboot().map(|()| Found::Cache(file.into()))
     }
 }
 
-fn open_in(folder: &File, name: &str, more: OFlags) -> io::Result<File> {
+pub fn open_in(folder: &File, name: &str, more: OFlags) -> io::Result<File> {
     Ok(openat(folder, name, OFlags::RDWR | OFlags::NOFOLLOW | OFlags::CLOEXEC | more, Mode::RUSR | Mode::WUSR)?.into())
 }
 
 fn needs_size() -> Error {
     Error::invalid("there is no cache there yet, and making one needs the option max_bytes")
-}
-
-fn no_room(layout: &Layout, cause: &str) -> Error {
-    Status::Io.error(format!(
-        "it needs {} MiB with its index, but {cause}; lower the option max_bytes or make room (Docker's /dev/shm is \
-         64 MiB unless --shm-size raises it)",
-        layout.file_bytes().div_ceil(1 << 20)
-    ))
 }

@@ -1,4 +1,4 @@
-//! Where things are in a cache's file. docs/cache-format.md describes it.
+//! Where things are in a cache's two files. docs/cache-format.md describes them.
 
 use std::ops::Range;
 
@@ -6,10 +6,9 @@ use crate::memory::Crc;
 use crate::runtime::units::KIB;
 use crate::runtime::{Result, Status};
 
-pub const VERSION: u64 = 1;
+const VERSION: u64 = 2;
 const MAGIC: u64 = u64::from_le_bytes(*b"FERRYKV\n");
-/// The bytes at the start of the file that never change, and that every later format keeps in place.
-pub const HEADER_BYTES: usize = 32;
+pub const HEADER_BYTES: usize = 64;
 
 pub const PAGE: u64 = 16 * KIB;
 /// Pages and cells are numbered in 32 bits.
@@ -19,6 +18,7 @@ pub const ENTRY_WORDS: usize = 8;
 pub const CELL_WORDS: usize = 10;
 
 /// Words of `Region::Header`. Those that many processes write have a cache line each.
+pub const CACHE_ID: usize = 0;
 pub const BOOT_ID: usize = 4;
 pub const CLOCK: usize = 8;
 /// Hits, and in the next word misses.
@@ -27,9 +27,15 @@ pub const LOOKUPS: usize = 11;
 pub const HAS_ABANDONED: usize = 16;
 /// Rises whenever a claim ends. Its low half is a futex.
 pub const ENDED_CLAIMS: usize = 17;
+pub const HAS_DELETED: usize = 18;
 pub const STATE: usize = 24;
 
-/// The arrays of 64-bit words that make up the index, in the order of the file.
+/// Bytes of the arena's file that are locked. A handle's owner number is one too.
+pub const WRITERS_LOCK: u64 = 0;
+pub const OWNERS: Range<u64> = 1..1 << 40;
+pub const KEY_LOCKS: Range<u64> = 1 << 62..3 << 61;
+
+/// The arrays of 64-bit words that make up the index, in the order of its file.
 #[derive(Clone, Copy)]
 pub enum Region {
     Header,
@@ -40,16 +46,19 @@ pub enum Region {
     HeapPositions,
     LruHeap,
     PendingHeap,
+    PinnedHeap,
     PageLinks,
     CellLinks,
     Cells,
+    RunTags,
+    Deleted,
 }
 
 #[derive(Clone)]
 pub struct Layout {
     pub pages: u64,
     /// In words, where each region ends.
-    ends: [usize; 11],
+    ends: [usize; 14],
 }
 
 impl Layout {
@@ -58,37 +67,30 @@ impl Layout {
         let entries = (pages as usize + 1024).max(4096);
         let cells = (2 * entries).max(65536);
         let table = (2 * entries).next_multiple_of(BUCKET_WORDS);
-        let (records, heap) = (entries * ENTRY_WORDS, 2 * entries);
-        let mut ends =
-            [512, 1024, table, records, entries, entries, heap, heap, pages as usize, cells, cells * CELL_WORDS];
+        let mut ends = [
+            512,
+            1024,
+            table,
+            entries * ENTRY_WORDS,
+            entries,
+            entries,
+            2 * entries,
+            entries,
+            entries,
+            pages as usize,
+            cells,
+            cells * CELL_WORDS,
+            pages as usize,
+            entries.div_ceil(64),
+        ];
         (1..ends.len()).for_each(|region| ends[region] += ends[region - 1]);
         Self { pages, ends }
-    }
-
-    /// `None` if the header is damaged.
-    pub fn from_header(bytes: &[u8; HEADER_BYTES]) -> Result<Option<Self>> {
-        let [magic, version, pages, crc] = std::array::from_fn(|word| u64::from_le_bytes(bytes.as_chunks().0[word]));
-        if magic != MAGIC || crc != u64::from(Crc::of_bytes(&bytes[..24]).value) {
-            return Ok(None);
-        }
-        if version != VERSION {
-            return Err(Status::Unsupported.error(format!(
-                "it has format version {version}, and this Ferry knows only {VERSION}: upgrade, or use another folder"
-            )));
-        }
-        Ok((1..=MAX_PAGES).contains(&pages).then(|| Self::new(pages)))
-    }
-
-    pub fn header(&self) -> Vec<u8> {
-        let start = [MAGIC, VERSION, self.pages].map(u64::to_le_bytes).concat();
-        [&start[..], &u64::from(Crc::of_bytes(&start).value).to_le_bytes()].concat()
     }
 
     pub fn words(&self, region: Region) -> Range<usize> {
         (region as usize).checked_sub(1).map_or(0, |before| self.ends[before])..self.ends[region as usize]
     }
 
-    /// The arena starts there.
     pub fn index_bytes(&self) -> u64 {
         (self.ends[self.ends.len() - 1] as u64 * 8).next_multiple_of(PAGE)
     }
@@ -97,29 +99,77 @@ impl Layout {
         self.pages * PAGE
     }
 
-    pub fn file_bytes(&self) -> u64 {
-        self.index_bytes() + self.arena_bytes()
+    /// Version 1 has the regions up to the cells at the start of its one file, and then the arena.
+    pub fn version_1_arena_start(&self) -> u64 {
+        (self.words(Region::Cells).end as u64 * 8).next_multiple_of(PAGE)
     }
 }
 
-/// The offsets of the index's regions and of the arena, for those who damage a cache on purpose.
+/// The start of the arena's file.
+#[derive(Clone, Copy)]
+pub struct Header {
+    pub pages: u64,
+    /// Its index starts with the same random number. `None` in version 1.
+    pub id: Option<u64>,
+    pub arena_start: u64,
+}
+
+fn checksum(words: &[u64]) -> u64 {
+    Crc::of_bytes(&words.iter().flat_map(|word| word.to_le_bytes()).collect::<Vec<_>>()).value.into()
+}
+
+impl Header {
+    /// `None` if it is damaged.
+    pub fn parse(bytes: &[u8; HEADER_BYTES]) -> Result<Option<Self>> {
+        let [magic, version, pages, first_crc, _, id, arena_start, second_crc] =
+            std::array::from_fn(|word| u64::from_le_bytes(bytes.as_chunks().0[word]));
+        if magic != MAGIC || first_crc != checksum(&[magic, version, pages]) {
+            return Ok(None);
+        }
+        if !(1..=VERSION).contains(&version) {
+            return Err(Status::Unsupported.error(format!(
+                "it has format version {version}, and this Ferry knows only up to {VERSION}: upgrade, or use another folder"
+            )));
+        }
+        if !(1..=MAX_PAGES).contains(&pages) {
+            return Ok(None);
+        }
+        let old_start = Layout::new(pages).version_1_arena_start();
+        if version == 1 {
+            return Ok(Some(Self { pages, id: None, arena_start: old_start }));
+        }
+        let is_sound = second_crc == checksum(&[id, arena_start]) && [PAGE, old_start].contains(&arena_start);
+        Ok(is_sound.then_some(Self { pages, id: Some(id), arena_start }))
+    }
+
+    pub fn bytes(&self) -> Vec<u8> {
+        let (first, second) = ([MAGIC, VERSION, self.pages], [self.id.unwrap_or_default(), self.arena_start]);
+        [&first[..], &[checksum(&first), 0], &second, &[checksum(&second)]]
+            .concat()
+            .into_iter()
+            .flat_map(u64::to_le_bytes)
+            .collect()
+    }
+
+    pub fn arena(&self) -> Range<u64> {
+        self.arena_start..self.arena_start + self.pages * PAGE
+    }
+}
+
+/// The offsets of the index's regions, for those who damage a cache on purpose.
 #[cfg(test)]
 pub fn region_starts(pages: u64) -> Vec<u64> {
-    let layout = Layout::new(pages);
-    let ends = layout.ends.split_last().unwrap().1.iter().map(|end| *end as u64 * 8);
-    ends.chain([0, layout.index_bytes()]).collect()
+    Layout::new(pages).ends.split_last().unwrap().1.iter().map(|end| *end as u64 * 8).chain([0]).collect()
 }
 
 #[cfg(test)]
 mod tests {
-    use super::*;
-    use crate::runtime::units::MIB;
-
     #[test]
     fn the_index_is_within_its_bound_at_every_size() {
-        let sizes = std::iter::successors(Some(1), |pages| Some(pages + 1 + pages / 100));
-        for layout in sizes.take_while(|pages| *pages <= MAX_PAGES).map(Layout::new) {
-            assert!(layout.index_bytes() <= (layout.arena_bytes() / 50).max(16 * MIB), "{} pages", layout.pages);
+        let sizes = std::iter::successors(Some(1), |pages| Some(pages + 1 + pages / 1000));
+        for layout in sizes.take_while(|pages| *pages <= super::MAX_PAGES).map(super::Layout::new) {
+            let bound = (layout.arena_bytes() / 50).max(16 << 20);
+            assert!(layout.index_bytes() + super::PAGE <= bound, "{} pages", layout.pages);
         }
     }
 }

@@ -1,15 +1,21 @@
-//! `cache:///dir`: a bounded cache in one file, which the processes of a machine share with no daemon.
+//! `cache:///dir`: a bounded cache in a folder, which the processes of a machine share with no daemon.
 //!
 //! A put reserves pages, copies, and then publishes, and holds the lock only for the first step and the last.
 
 mod attachment;
 mod claims;
+mod creation;
 mod direct_io;
 mod file;
 mod folder;
 mod format;
 mod index;
+mod index_file;
+mod key_lock;
+mod migration;
+mod ram;
 mod read;
+mod upload;
 
 use std::num::NonZeroUsize;
 use std::sync::Arc;
@@ -22,13 +28,15 @@ use parking_lot::Mutex;
 
 use self::attachment::Attachment;
 use self::claims::Waiting;
-use self::direct_io::{DEPTH, DirectIo, DiskChunk, SEGMENT};
-use self::file::CacheFile;
+use self::direct_io::{DEPTH, DirectIo, DiskChunk, Extent, SEGMENT};
+use self::file::{CacheFile, Lane};
 use self::folder::Folder;
 #[cfg(test)]
 pub use self::format::region_starts;
 use self::format::{GETS, LOOKUPS, PAGE, Region};
-use self::index::{Entry, IndexWriter, KeyHash, Published, Reservation, STAMPS_PER_REQUEST};
+pub use self::index::Pin;
+use self::index::{Entry, IndexWriter, KeyHash, Publication, Published, Reservation, Run, STAMPS_PER_REQUEST};
+pub use self::upload::KeyHold;
 use super::{Batch, Checks, ChunkStore, Claim, Destination, Item, Lookup, Medium, PutMode, Record, Results};
 use crate::disk::Disk;
 use crate::memory::{self, Buffer, Crc, DataPath, LayerSums, Sink, Source, Spans, pieces};
@@ -55,6 +63,8 @@ pub struct Cache {
     checks: Checks,
     /// Whether reads count as uses, and in the hit rate.
     touches: bool,
+    /// What `facts` gives, as of the last ping.
+    facts: Mutex<Facts>,
     /// By file and request, since a request that passes through tiers comes here in several batches.
     stamps: Mutex<LruCache<(u64, u64), Stamps>>,
 }
@@ -78,34 +88,40 @@ impl Cache {
                 "a cache URL has three slashes and a folder's path, as in cache:///dev/shm/ferry",
             ));
         }
-        let (runtime, folder) = (scope.runtime(), Folder::new(path, scope.default_timeout(), options)?);
+        let (runtime, disk) = (scope.runtime(), Disk::of(scope.runtime(), path)?);
+        let lane = Lane { disk: disk.clone(), tokio: runtime.tokio().clone() };
+        let folder = Folder::new(path, scope.default_timeout(), lane, options)?;
         let (ttl, checks) = (options.limit("ttl", None)?, Checks::new(scope, options)?);
         let touches = options.flag("touch", true)?;
         // A mistyped option must not leave gigabytes behind.
         options.finish()?;
-        let disk = Disk::of(runtime, path)?;
-        let attachment = Attachment::open(scope, format!("cache://{path}"), folder, disk.clone(), tier)?;
+        let attachment = Attachment::open(scope, format!("cache://{path}"), folder, tier)?;
         Ok(Self {
             scope: scope.clone(),
-            medium: if attachment.in_place().is_some_and(|file| file.is_ram) {
+            medium: if attachment.current().is_some_and(|file| file.is_ram) {
                 Medium::RamCache
             } else {
                 Medium::DiskCache
             },
             attachment,
-            waiting: Waiting::new(runtime, path)?,
+            waiting: Waiting::new(runtime),
             io: DirectIo::new(disk),
             disk_queue: PrioritySemaphore::new(DISK_QUEUE, &runtime.metrics, "disk"),
             path: DataPath::of(runtime),
             ttl,
             checks,
             touches,
+            facts: Mutex::default(),
             stamps: Mutex::new(LruCache::new(REMEMBERED_REQUESTS)),
         })
     }
 
-    fn stamps<T>(&self, file: &CacheFile, batch: &Batch<T>) -> Stamps {
-        *self.stamps.lock().get_or_insert((file.owner, batch.request), || Stamps(file.next_stamp()))
+    async fn stamps(&self, file: &Arc<CacheFile>, request: u64) -> Result<Stamps> {
+        if let Some(known) = self.stamps.lock().get(&(file.owner, request)) {
+            return Ok(*known);
+        }
+        let new = file.read_index(|file| file.next_stamp()).await?;
+        Ok(*self.stamps.lock().get_or_insert((file.owner, request), || Stamps(new)))
     }
 
     /// Copying RAM takes every I/O thread, and some more tasks to keep a GPU busy.
@@ -132,46 +148,40 @@ impl Cache {
         )))
     }
 
-    /// Where `pages` are: in memory, and then only the first `size` bytes of them, or else in the file.
-    fn locate(file: &CacheFile, pages: &[u32], size: u64) -> Spans {
-        let (mut spans, arena) =
-            (Spans::default(), file.layout.index_bytes() + if file.is_ram { file.address() } else { 0 });
-        for run in pages.chunk_by(|page, next| page + 1 == *next) {
-            let len = (run.len() as u64 * PAGE).min(if file.is_ram { size - spans.size() } else { u64::MAX });
-            // SAFETY: the pages are in the arena, and whoever gets these spans keeps the file mapped.
-            unsafe { spans.push(arena + u64::from(run[0]) * PAGE, len, FERRY_MEMORY_HOST) }
+    /// The first `size` bytes of `runs`, if they are in RAM. `keeper` must hold the file.
+    fn in_ram(&self, file: &CacheFile, keeper: Arc<dyn Send + Sync>, runs: &[Run], size: u64) -> Option<Arc<Buffer>> {
+        let (mut spans, arena) = (Spans::default(), file.mapping.as_ref()?.address + file.header.arena_start);
+        for run in runs {
+            let len = (u64::from(run.len) * PAGE).min(size - spans.size());
+            // SAFETY: the pages are in the arena, which stays mapped while the buffer has `keeper`.
+            unsafe { spans.push(arena + u64::from(run.first) * PAGE, len, FERRY_MEMORY_HOST) }
                 .expect("the arena is in range");
         }
-        spans
+        Some(Arc::new(Buffer::kept_by(keeper, spans, self.path)))
     }
 
-    fn on_disk(&self, file: &Arc<CacheFile>, pages: Spans, size: u64) -> DiskChunk {
-        DiskChunk {
-            io: self.io.clone(),
-            file: file.clone(),
-            pages: pages.into(),
-            size,
-            _reservation: None,
-            backlog: None,
+    fn on_disk(&self, file: &Arc<CacheFile>, runs: &[Run], size: u64) -> DiskChunk {
+        let (io, extents) = (self.io.clone(), Extent::all(file, runs));
+        DiskChunk { io, file: file.clone(), extents, size, _reservation: None, backlog: None }
+    }
+
+    fn source(&self, file: &Arc<CacheFile>, keeper: Arc<dyn Send + Sync>, runs: &[Run], size: u64) -> Arc<dyn Source> {
+        match self.in_ram(file, keeper, runs, size) {
+            Some(buffer) => buffer,
+            None => Arc::new(self.on_disk(file, runs, size)),
         }
     }
 
-    fn source(&self, file: &Arc<CacheFile>, pages: &[u32], size: u64) -> Arc<dyn Source> {
-        let pages = Self::locate(file, pages, size);
-        if file.is_ram {
-            Arc::new(Buffer::kept_by(file.clone(), pages, self.path))
-        } else {
-            Arc::new(self.on_disk(file, pages, size))
-        }
-    }
-
-    fn sink(&self, reservation: &Arc<Reservation>, pages: &[u32], size: u64, must_not_wait: bool) -> Arc<dyn Sink> {
+    fn sink(&self, reservation: &Arc<Reservation>, runs: &[Run], size: u64, must_not_wait: bool) -> Arc<dyn Sink> {
         let (file, backlog) = (&reservation.file, must_not_wait.then(|| self.scope.runtime().memory.clone()));
-        let pages = Self::locate(file, pages, size);
-        if file.is_ram {
-            return Arc::new(Buffer::kept_by(reservation.clone(), pages, self.path));
+        match self.in_ram(file, reservation.clone(), runs, size) {
+            Some(buffer) => buffer,
+            None => Arc::new(DiskChunk {
+                _reservation: Some(reservation.clone()),
+                backlog,
+                ..self.on_disk(file, runs, size)
+            }),
         }
-        Arc::new(DiskChunk { _reservation: Some(reservation.clone()), backlog, ..self.on_disk(file, pages, size) })
     }
 
     /// Gives the checksum of each part, if `is_summed`.
@@ -205,7 +215,7 @@ impl Cache {
         &self,
         file: &Arc<CacheFile>,
         item: &Item<Arc<dyn Source>>,
-        PutMode { create_only, layering, .. }: PutMode,
+        PutMode { create_only, layering, pin_within, .. }: PutMode,
         stamp: u64,
         job: &Job,
     ) -> Result<Record> {
@@ -213,11 +223,14 @@ impl Cache {
         Self::check_size(file, size)?;
         let exists =
             move |file: &Arc<CacheFile>| file.find(hash, ttl).inspect(|entry| file.touch(entry, stamp)).is_some();
-        if create_only && self.attachment.read_index(file, exists).await? {
+        if create_only && file.read_index(exists).await? {
             return Err(overtaken());
         }
-        let (reservation, pages) =
-            self.attachment.change_index(file, move |writer| writer.reserve(&key, hash, size)).await?;
+        let reserve = move |writer: &mut IndexWriter| match pin_within {
+            Some(limit) if !writer.can_pin(size, limit) => Ok(None),
+            _ => writer.reserve(&key, hash, size).map(Some),
+        };
+        let (reservation, pages) = self.attachment.change_index(file, reserve).await?.ok_or_else(too_many_pins)?;
         let reservation = Arc::new(reservation);
         let (sink, slice_len) =
             (self.sink(&reservation, &pages, size, false), layering.and_then(|layering| layering.slice_len(size)));
@@ -226,44 +239,49 @@ impl Cache {
             Some((whole, layers)) => (whole, Some(layers)),
             None => (crcs.into_iter().fold(Crc::default(), Crc::then), None),
         };
-        self.publish(reservation, crc.value, layers.as_ref(), stamp, create_only).await.map(|()| Record::of_size(size))
+        let (layers, is_held) = (layers_text(layers.as_ref()), file.is_held(hash));
+        let how = Publication { crc: crc.value, layers, stamp, create_only, ttl, pin_within, is_held };
+        let pin = self.publish(reservation, how).await?;
+        Ok(Record { pin: pin.map(Arc::new), ..Record::of_size(size) })
     }
 
-    async fn publish(
-        &self,
-        reservation: Arc<Reservation>,
-        crc: u32,
-        layers: Option<&LayerSums>,
-        stamp: u64,
-        create_only: bool,
-    ) -> Result<()> {
-        let (file, ttl, layers) =
-            (reservation.file.clone(), self.ttl, layers.and_then(LayerSums::stored).unwrap_or_default());
-        let is_kept = move |old: &Entry| create_only && !old.record.has_expired(ttl);
-        let publish = move |writer: &mut IndexWriter| writer.publish(&reservation, crc, &layers, stamp, is_kept);
-        match self.attachment.change_index(&file, publish).await? {
-            Published::Yes => Ok(()),
+    async fn publish(&self, reservation: Arc<Reservation>, how: Publication) -> Result<Option<Pin>> {
+        let file = reservation.file.clone();
+        match self.attachment.change_index(&file, move |writer| writer.publish(&reservation, &how)).await? {
+            Published::Yes(pin) => Ok(pin),
+            Published::TooManyPins => Err(too_many_pins()),
             Published::Overtaken => Err(overtaken()),
             Published::Lost => Err(Status::Corrupt.error("the index was damaged while it was being written")),
         }
     }
 
-    /// Frees the entries that `unlink` gives, if the lock is free. Otherwise they are evicted in their turn.
-    async fn remove(
+    /// Frees the entries that `unlink` gives, or leaves that to the next put if the lock is not free.
+    async fn remove<T: Send + 'static>(
         &self,
         file: &Arc<CacheFile>,
-        unlink: impl FnOnce(&CacheFile) -> Vec<Entry> + Send + 'static,
-    ) -> Result<()> {
+        unlink: impl FnOnce(&CacheFile) -> (Vec<Entry>, T) + Send + 'static,
+    ) -> Result<T> {
         let attachment = self.attachment.clone();
         let remove = move |file: &Arc<CacheFile>| {
-            for entry in unlink(file).iter().filter(|entry| entry.is_ready()) {
-                if attachment.try_change(file, |writer| writer.release(entry)).is_err() {
-                    break;
+            let ((entries, result), mut is_locked) = (unlink(file), false);
+            for entry in entries.iter().filter(|entry| entry.is_ready()) {
+                is_locked = is_locked || attachment.try_change(file, |writer| writer.release(entry)).is_err();
+                if is_locked {
+                    file.free_later(entry);
                 }
             }
+            result
         };
-        self.attachment.read_index(file, remove).await
+        file.read_index(remove).await
     }
+}
+
+fn layers_text(layers: Option<&LayerSums>) -> String {
+    layers.and_then(LayerSums::stored).unwrap_or_default()
+}
+
+fn too_many_pins() -> Error {
+    Status::Conflict.error("too many of its chunks await upload (option max_backlog)")
 }
 
 fn missing() -> Error {
@@ -284,7 +302,7 @@ impl ChunkStore for Cache {
         batch.reporting(move |batch, reporter| async move {
             let file = self.file().await?;
             let (tasks, stamps, shared) =
-                (self.tasks(&file), self.stamps(&file, &batch), Arc::new((self, file, batch.job)));
+                (self.tasks(&file), self.stamps(&file, batch.request).await?, Arc::new((self, file, batch.job)));
             let put = move |item: Item<_>| {
                 let shared = shared.clone();
                 async move {
@@ -300,7 +318,8 @@ impl ChunkStore for Cache {
     fn exists(self: Arc<Self>, batch: Batch<()>, lookup: Lookup) -> Results {
         batch.reporting(move |batch, reporter| async move {
             let file = self.file().await?;
-            let (stamps, ttl, touches, items) = (self.stamps(&file, &batch), self.ttl, self.touches, batch.items);
+            let (stamps, ttl, touches, items) =
+                (self.stamps(&file, batch.request).await?, self.ttl, self.touches, batch.items);
             let look_up = move |file: &Arc<CacheFile>| {
                 let find = |item: Item<()>| {
                     let entry = file.find(KeyHash::of(item.key.as_bytes()), ttl);
@@ -314,7 +333,7 @@ impl ChunkStore for Cache {
                 }
                 found
             };
-            let found = self.attachment.read_index(&file, look_up).await?;
+            let found = file.read_index(look_up).await?;
             reporter.report(found.into_iter().map(|(hit, item)| {
                 let record = hit.map(|(size, layers)| Record::from_stored(size, None, layers.as_deref()));
                 (item.index, self.named("stat", &item.key, record.ok_or_else(missing)))
@@ -326,9 +345,18 @@ impl ChunkStore for Cache {
     fn delete(self: Arc<Self>, batch: Batch<()>) -> Results {
         batch.reporting(|batch, reporter| async move {
             let hashes: Vec<_> = batch.items.iter().map(|item| KeyHash::of(item.key.as_bytes())).collect();
-            let unlink = |file: &CacheFile| hashes.into_iter().flat_map(|hash| file.unlink_key(hash)).collect();
-            self.remove(&self.file().await?, unlink).await?;
-            reporter.report(batch.items.iter().map(|item| (item.index, Ok(Record::default()))));
+            let unlink = |file: &CacheFile| {
+                let unlinked: Vec<_> =
+                    hashes.into_iter().map(|hash| file.unlink_key(hash, file.is_held(hash))).collect();
+                let are_gone: Vec<_> = unlinked.iter().map(Option::is_some).collect();
+                (unlinked.into_iter().flatten().flatten().collect(), are_gone)
+            };
+            let are_gone = self.remove(&self.file().await?, unlink).await?;
+            reporter.report(batch.items.iter().zip(are_gone).map(|(item, is_gone)| {
+                let kept =
+                    || Status::Busy.error("it awaits upload to the store behind this cache, and stays until then");
+                (item.index, self.named("delete", &item.key, is_gone.then(Record::default).ok_or_else(kept)))
+            }));
             Ok(())
         })
     }
@@ -343,35 +371,41 @@ impl ChunkStore for Cache {
         let (file, list, ttl) = (self.file().await?, list.clone(), self.ttl);
         let scan = move || {
             let mut page = Page::default();
-            for (key, Entry { id, record, .. }) in file.entries_from(first) {
+            for (key, entry @ Entry { id, record, .. }) in file.entries_from(first) {
                 if page.entries.len() == list.limit {
                     page.next = Some(id.to_string());
                     break;
                 }
-                if key.starts_with(&list.prefix) && !record.has_expired(ttl) {
+                if key.starts_with(&list.prefix) && !file.has_expired(&entry, ttl) {
                     let (version, modified_ms) =
                         (format!("{:x}-{:08x}", record.created, record.crc), (record.created / 1_000_000) as i64);
                     page.entries.push((key, Some(Meta { size: record.size, version, modified_ms, ..Meta::default() })));
                 }
             }
-            Ok(page)
+            file.index.check().map(|()| page)
         };
         self.io.disk.run(scan).await
     }
 
     /// Reads a byte, so that a disk which hangs gives no answer.
     async fn ping(&self) -> Result<()> {
-        self.source(&self.file().await?, &[0], 1).read(0..1).try_next().await.map(drop)
+        let file = self.file().await?;
+        let read = |file: &Arc<CacheFile>| (file.words(Region::Header).read::<4>(GETS), file.pinned_totals());
+        let (reads, [chunks, _, bytes]) = file.read_index(read).await?;
+        let names =
+            ["max_bytes", "get_hits", "get_misses", "lookup_hits", "lookup_misses", "backlog_chunks", "backlog_bytes"];
+        let figures = [file.layout.arena_bytes()]
+            .into_iter()
+            .chain(reads)
+            .chain([chunks, bytes])
+            .map(|figure| figure.to_string());
+        let medium = ("medium", if file.is_ram { "ram" } else { "disk" }.to_owned());
+        *self.facts.lock() = [medium].into_iter().chain(names.into_iter().zip(figures)).collect();
+        self.source(&file, file.clone(), &[Run { first: 0, len: 1 }], 1).read(0..1).try_next().await.map(drop)
     }
 
     fn facts(&self) -> Facts {
-        let Some(file) = self.attachment.in_place() else { return Facts::new() };
-        let medium = if file.is_ram { "ram" } else { "disk" };
-        let counts = ["get_hits", "get_misses", "lookup_hits", "lookup_misses"]
-            .into_iter()
-            .zip(&file.words(Region::Header)[GETS..]);
-        let sizes = [("medium", medium.to_owned()), ("max_bytes", file.layout.arena_bytes().to_string())];
-        sizes.into_iter().chain(counts.map(|(name, count)| (name, count.get().to_string()))).collect()
+        self.facts.lock().clone()
     }
 
     fn identity(&self) -> String {
@@ -383,7 +417,11 @@ impl ChunkStore for Cache {
     }
 
     fn capacity(&self) -> Option<u64> {
-        self.attachment.in_place().map(|file| file.layout.arena_bytes())
+        self.attachment.current().map(|file| file.layout.arena_bytes())
+    }
+
+    fn as_cache(self: Arc<Self>) -> Option<Arc<Cache>> {
+        Some(self)
     }
 
     async fn claim(self: Arc<Self>, batch: &Batch<()>) -> Option<Result<Vec<Claim>>> {

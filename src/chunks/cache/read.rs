@@ -44,7 +44,8 @@ struct Layered {
 impl Cache {
     pub(super) async fn read(self: Arc<Self>, batch: Batch<Arc<dyn Destination>>, reporter: Reporter) -> Result<()> {
         let file = self.file().await?;
-        let (tasks, stamps, Batch { mut items, job, .. }) = (self.tasks(&file), self.stamps(&file, &batch), batch);
+        let (tasks, stamps, Batch { mut items, job, .. }) =
+            (self.tasks(&file), self.stamps(&file, batch.request).await?, batch);
         let get = Arc::new(Get { cache: self, file, stamps, job });
         // Layer 0 of every chunk, then layer 1, and so on, so that an engine can start at once.
         if let Some(layering) = items.first().and_then(|item| item.data.layering()).filter(|_| get.file.is_ram) {
@@ -83,16 +84,18 @@ impl Get {
     /// Together, and before any copy, so that the stores behind a tier are asked meanwhile. Gives the hits.
     async fn report_misses(&self, items: Vec<Wanted>, reporter: &Reporter) -> Result<Vec<Wanted>> {
         let (ttl, touches, stamps) = (self.cache.ttl, self.cache.touches, self.stamps);
-        let split = move |file: &Arc<CacheFile>| {
-            let find = |item: &Wanted| file.find(KeyHash::of(item.key.as_bytes()), ttl);
+        let wanted: Vec<_> =
+            items.iter().map(|item| (KeyHash::of(item.key.as_bytes()), stamps.of(item.index))).collect();
+        let look_up = move |file: &Arc<CacheFile>| {
             // The hits are touched now, or the fills of the misses might evict them.
-            let touch = |entry: Entry, index| touches.then(|| file.touch(&entry, stamps.of(index)));
-            let (hits, misses): (Vec<_>, Vec<_>) =
-                items.into_iter().partition(|item| find(item).map(|entry| touch(entry, item.index)).is_some());
-            file.count_reads(GETS, 0, if touches { misses.len() } else { 0 });
-            (hits, misses)
+            let is_hit =
+                |(hash, stamp)| file.find(hash, ttl).map(|entry| touches.then(|| file.touch(&entry, stamp))).is_some();
+            let found: Vec<_> = wanted.into_iter().map(is_hit).collect();
+            file.count_reads(GETS, 0, found.iter().filter(|is_hit| touches && !**is_hit).count());
+            found
         };
-        let (hits, misses) = self.cache.attachment.read_index(&self.file, split).await?;
+        let mut found = self.file.read_index(look_up).await?.into_iter();
+        let (hits, misses): (Vec<_>, Vec<_>) = items.into_iter().partition(|_| found.next() == Some(true));
         reporter.report(misses.iter().map(|item| self.answer(item, Err(missing()))));
         Ok(hits)
     }
@@ -122,7 +125,7 @@ impl Get {
             (KeyHash::of(item.key.as_bytes()), stamps.of(item.index), cache.ttl, cache.touches);
         let find = move |file: &Arc<CacheFile>| {
             let attempts = std::iter::repeat_with(|| file.find(hash, ttl)).take(ATTEMPTS).map_while(|entry| entry);
-            let mut read = attempts.map(|entry| (entry, file.pages_of(&entry), file.layers_of(&entry)));
+            let mut read = attempts.map(|entry| (entry, file.runs_of(&entry), file.layers_of(&entry)));
             let found = read.find(|(entry, ..)| file.is_unchanged(entry));
             if touches {
                 found.iter().for_each(|(entry, ..)| file.touch(entry, stamp));
@@ -130,18 +133,20 @@ impl Get {
             }
             found
         };
-        let (entry, pages, layers) = cache.attachment.read_index(file, find).await?.ok_or_else(missing)?;
+        let (entry, pages, layers) = file.read_index(find).await?.ok_or_else(missing)?;
         let Ok(pages) = pages else {
             self.discard(entry).await?;
             return Err(Status::Corrupt.error("the list of its pages is damaged"));
         };
         let crc = cache.checks.verify.then_some(entry.record.crc);
         let record = Record::from_stored(entry.record.size, crc, layers.as_deref());
-        let is_intact = record.layers.as_ref().map(|_| {
+        // From a disk, the bytes that are summed are a copy.
+        let is_intact = record.layers.as_ref().filter(|_| file.is_ram).map(|_| {
             let file = file.clone();
             Box::new(move || file.is_unchanged(&entry)) as IsIntact
         });
-        let (sink, source) = (item.data.accept(&record, is_intact)?, cache.source(file, &pages, record.size));
+        let (sink, source) =
+            (item.data.accept(&record, is_intact)?, cache.source(file, file.clone(), &pages, record.size));
         Ok((Found { entry, source, sink }, record))
     }
 
@@ -181,12 +186,12 @@ impl Get {
 
     /// Checks a copy whose bytes had this checksum. False if the chunk was evicted or replaced meanwhile.
     async fn conclude(&self, Found { entry, .. }: &Found, crc: Crc) -> Result<bool> {
-        let checks = &self.cache.checks;
-        if !self.file.is_unchanged(entry) {
+        let (checks, entry) = (&self.cache.checks, *entry);
+        if !self.file.read_index(move |file| file.is_unchanged(&entry)).await? {
             return Ok(false);
         }
         if let (true, Err(error)) = (checks.verify, crc.check(entry.record.crc)) {
-            return self.discard(*entry).await.and(Err(error));
+            return self.discard(entry).await.and(Err(error));
         }
         checks.count(checks.verify).map(|()| true)
     }
@@ -194,7 +199,7 @@ impl Get {
     async fn discard(&self, entry: Entry) -> Result<()> {
         let unlink = move |file: &CacheFile| {
             file.unlink(&entry);
-            vec![entry]
+            (vec![entry], ())
         };
         self.cache.remove(&self.file, unlink).await
     }

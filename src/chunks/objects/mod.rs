@@ -107,11 +107,8 @@ impl Objects {
         if let Some(known) = self.sizes.get(&key) {
             let missing = || Status::NotFound.error(format!("stat {}: it was missing a moment ago", object.url()));
             let (size, layering) = known.ok_or_else(missing)?;
-            return Ok(Record {
-                size,
-                crc: None,
-                layers: layering.map(|layering| LayerSums { layering, crcs: vec![] }),
-            });
+            let layers = layering.map(|layering| LayerSums { layering, crcs: vec![] });
+            return Ok(Record { layers, ..Record::of_size(size) });
         }
         let asked = Instant::now();
         let result = self.breaker.watch(Access::Read, &job, object.stat()).await;

@@ -1,7 +1,6 @@
 //! A min-heap of entries by stamp, in the shared file, from which any entry can be removed.
 
-use super::{Fault, Step};
-use crate::chunks::cache::file::Word;
+use super::{Fault, Step, Words};
 
 /// So that a node's children fill one cache line's worth.
 const CHILDREN: usize = 4;
@@ -10,9 +9,9 @@ const CHILDREN: usize = 4;
 type Node = (u64, u32);
 
 pub struct Heap<'a> {
-    pub nodes: &'a [[Word; 2]],
+    pub nodes: Words<'a>,
     /// By entry, where its node is.
-    pub positions: &'a [Word],
+    pub positions: Words<'a>,
     pub len: usize,
     /// No stamp is later than this. One that is would never come to the top.
     pub clock: u64,
@@ -20,9 +19,22 @@ pub struct Heap<'a> {
 
 impl Heap<'_> {
     pub fn node(&self, position: usize) -> Step<Node> {
-        let [stamp, entry] = self.nodes.get(position).ok_or(Fault::Damaged)?.each_ref().map(Word::get);
+        let [stamp, entry] = self.nodes.row(position as u64, 2)?.read(0);
         let is_sound = stamp <= self.clock && entry < self.positions.len() as u64;
         if is_sound { Ok((stamp, entry as u32)) } else { Err(Fault::Damaged) }
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.len >= self.nodes.len() / 2
+    }
+
+    fn position_of(&self, entry: u32) -> Option<usize> {
+        let position = self.positions.row(entry, 1).ok()?.get(0) as usize;
+        (position < self.len && self.node(position).ok()?.1 == entry).then_some(position)
+    }
+
+    pub fn contains(&self, entry: u32) -> bool {
+        self.position_of(entry).is_some()
     }
 
     pub fn push(&mut self, stamp: u64, entry: u32) -> Step<()> {
@@ -31,10 +43,7 @@ impl Heap<'_> {
     }
 
     pub fn remove(&mut self, entry: u32) -> Step<()> {
-        let position = self.positions[entry as usize].get() as usize;
-        if position >= self.len || self.node(position)?.1 != entry {
-            return Err(Fault::Damaged);
-        }
+        let position = self.position_of(entry).ok_or(Fault::Damaged)?;
         self.len -= 1;
         if position == self.len { Ok(()) } else { self.settle(position, self.node(self.len)?) }
     }
@@ -64,10 +73,8 @@ impl Heap<'_> {
     }
 
     fn place(&self, position: usize, (stamp, entry): Node) -> Step<()> {
-        let words = self.nodes.get(position).ok_or(Fault::Damaged)?;
-        words[0].set(stamp);
-        words[1].set(entry.into());
-        self.positions[entry as usize].set(position as u64);
+        self.nodes.row(position as u64, 2)?.write(0, [stamp, entry.into()]);
+        self.positions.set(entry as usize, position as u64);
         Ok(())
     }
 }

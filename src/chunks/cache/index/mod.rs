@@ -7,27 +7,34 @@
 //! and the free lists, can be rebuilt from those two.
 
 mod heap;
+mod pins;
 mod pool;
 mod repair;
 mod reservation;
+mod room;
+mod space;
+mod words;
 mod writer;
 
-use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::sync::atomic::Ordering::Acquire;
 use std::sync::atomic::fence;
 use std::time::{Duration, SystemTime};
 
 use crc_fast::CrcAlgorithm::Crc64Nvme;
 
+pub use self::pins::Pin;
 pub use self::reservation::{Holder, Reservation};
-pub use self::writer::{IndexWriter, Published};
-use super::file::{CacheFile, Word};
-use super::format::{BUCKET_WORDS, CELL_WORDS, CLOCK, ENTRY_WORDS, PAGE, Region};
+pub use self::space::{Pages, Run};
+pub use self::words::Words;
+pub use self::writer::{IndexWriter, Publication, Published};
+use super::file::CacheFile;
+use super::format::{BUCKET_WORDS, CELL_WORDS, CLOCK, ENTRY_WORDS, HAS_DELETED, KEY_LOCKS, PAGE, Region};
 
 /// Why a change could not be made now.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Fault {
     Locked,
-    /// Puts that are under way hold the room.
+    /// Puts that are under way, and chunks that await upload, hold the room.
     Full,
     Damaged,
 }
@@ -54,6 +61,11 @@ impl KeyHash {
     pub fn of(key: &[u8]) -> Self {
         let hash = blake3::hash(key);
         Self([0, 1].map(|word| u64::from_le_bytes(hash.as_bytes().as_chunks().0[word])))
+    }
+
+    /// The byte whose lock keeps an upload of this key apart from other changes to it.
+    pub fn lock(self) -> u64 {
+        KEY_LOCKS.start + self.0[0] % (KEY_LOCKS.end - KEY_LOCKS.start)
     }
 
     /// What a slot of the table holds for this key.
@@ -95,7 +107,7 @@ impl Record {
         crc_fast::checksum(Crc64Nvme, self.words().map(u64::to_le_bytes).as_flattened()) & !PENDING | 1
     }
 
-    pub fn has_expired(&self, ttl: Option<Duration>) -> bool {
+    fn has_expired(&self, ttl: Option<Duration>) -> bool {
         ttl.is_some_and(|ttl| u128::from(now().abs_diff(self.created)) >= ttl.as_nanos())
     }
 }
@@ -128,17 +140,36 @@ impl Entry {
     fn is_pending(&self) -> bool {
         self.seal & PENDING != 0
     }
+
+    fn pages(&self) -> u64 {
+        pages_for(self.record.size)
+    }
 }
 
+/// A bucket, and a place in it.
+type Slot<'a> = (Words<'a>, usize);
+
 impl CacheFile {
-    fn entry_words(&self, id: u32) -> Option<&[Word; ENTRY_WORDS]> {
-        self.words(Region::Entries).as_chunks().0.get(id as usize)
+    pub fn words(&self, region: Region) -> Words<'_> {
+        Words::new(&self.index, self.layout.words(region))
+    }
+
+    pub fn is_alive(&self, owner: u64) -> bool {
+        owner == self.owner || (owner != 0 && self.locks.is_locked_by_another(owner))
+    }
+
+    fn pages(&self) -> Pages<'_> {
+        Pages { links: self.words(Region::PageLinks), tags: self.words(Region::RunTags) }
+    }
+
+    fn entry_words(&self, id: u32) -> Step<Words<'_>> {
+        self.words(Region::Entries).row(id, ENTRY_WORDS)
     }
 
     fn entry(&self, id: u32) -> Option<Entry> {
-        let words = self.entry_words(id)?;
-        let seal = words[SEAL].get();
-        let [low, high, size, created, firsts, more] = std::array::from_fn(|word| words[word].get());
+        let words = self.entry_words(id).ok()?;
+        let seal = words.get(SEAL);
+        let [low, high, size, created, firsts, more] = words.read(0);
         let (first_page, first_cell, crc) = (firsts as u32, (firsts >> 32) as u32, (more >> 32) as u32);
         let (key_len, layers_len) = (more as u16, (more >> 16) as u16);
         Some(Entry {
@@ -158,19 +189,26 @@ impl CacheFile {
     }
 
     /// A key may be in any slot of two buckets, and never moves. So a lookup needs no lock to be sure of a miss.
-    fn buckets(&self, hash: KeyHash) -> [&[Word; BUCKET_WORDS]; 2] {
-        let buckets = self.words(Region::Table).as_chunks().0;
-        hash.0.map(|word| &buckets[((u128::from(word) * buckets.len() as u128) >> 64) as usize])
+    fn buckets(&self, hash: KeyHash) -> [Words<'_>; 2] {
+        let table = self.words(Region::Table);
+        let number = |word| ((u128::from(word) * (table.len() / BUCKET_WORDS) as u128) >> 64) as u64;
+        hash.0.map(|word| table.row(number(word), BUCKET_WORDS).expect("it is less than their count"))
+    }
+
+    /// The slots of the key's buckets, each with what it holds.
+    fn slots(&self, hash: KeyHash) -> impl Iterator<Item = (Slot<'_>, u64)> {
+        self.buckets(hash).into_iter().flat_map(|bucket| {
+            bucket.read::<BUCKET_WORDS>(0).into_iter().enumerate().map(move |(at, value)| ((bucket, at), value))
+        })
     }
 
     /// The slots that name an entry with this key, ready or pending.
-    fn slots_of(&self, hash: KeyHash) -> impl Iterator<Item = (&Word, Entry)> {
-        self.buckets(hash).into_iter().flatten().filter_map(move |slot| {
+    fn slots_of(&self, hash: KeyHash) -> impl Iterator<Item = (Slot<'_>, Entry)> {
+        self.slots(hash).filter_map(move |((bucket, at), mut value)| {
             for _ in 0..LOOKUP_ATTEMPTS {
-                let value = Some(slot.get()).filter(|value| value >> 32 == hash.slot(0) >> 32)?;
-                let entry = self.entry((value as u32).checked_sub(1)?)?;
-                if slot.get() == value && self.is_unchanged(&entry) {
-                    return (entry.seal != 0 && entry.record.hash == hash).then_some((slot, entry));
+                let entry = self.entry((value as u32).checked_sub(1).filter(|_| value >> 32 == hash.slot(0) >> 32)?)?;
+                if std::mem::replace(&mut value, bucket.get(at)) == value && self.is_unchanged(&entry) {
+                    return (entry.seal != 0 && entry.record.hash == hash).then_some(((bucket, at), entry));
                 }
             }
             None
@@ -178,21 +216,26 @@ impl CacheFile {
     }
 
     pub fn find(&self, hash: KeyHash, ttl: Option<Duration>) -> Option<Entry> {
-        self.slots_of(hash).map(|(_, entry)| entry).find(|entry| entry.is_ready() && !entry.record.has_expired(ttl))
+        self.slots_of(hash).map(|(_, entry)| entry).find(|entry| entry.is_ready() && !self.has_expired(entry, ttl))
+    }
+
+    /// One that awaits upload never has, since it is newer than what the stores behind hold.
+    pub fn has_expired(&self, entry: &Entry, ttl: Option<Duration>) -> bool {
+        entry.record.has_expired(ttl) && self.mark_of(entry).is_none()
     }
 
     fn is_linked(&self, entry: &Entry) -> bool {
-        self.buckets(entry.record.hash).into_iter().flatten().any(|slot| slot.get() == entry.record.hash.slot(entry.id))
+        self.slots(entry.record.hash).any(|(_, value)| value == entry.record.hash.slot(entry.id))
     }
 
     /// True if its pages have been its own since it was read. Call it after copying them.
     pub fn is_unchanged(&self, entry: &Entry) -> bool {
         fence(Acquire);
-        self.entry_words(entry.id).is_some_and(|words| words[SEAL].get() == entry.seal)
+        self.entry_words(entry.id).is_ok_and(|words| words.get(SEAL) == entry.seal)
     }
 
-    pub fn pages_of(&self, entry: &Entry) -> Step<Vec<u32>> {
-        pool::chain(self.words(Region::PageLinks), entry.record.first_page, pages_for(entry.record.size), entry.id)
+    pub fn runs_of(&self, entry: &Entry) -> Step<Vec<Run>> {
+        self.pages().chain(entry.record.first_page, entry.pages(), entry.id)
     }
 
     fn cells_of(&self, Entry { id, record, .. }: &Entry) -> Step<Vec<u32>> {
@@ -205,13 +248,12 @@ impl CacheFile {
     }
 
     fn text_of(&self, entry: &Entry, start: u16, len: u16) -> Option<String> {
-        let cells = self.words(Region::Cells).as_chunks::<CELL_WORDS>().0;
-        let words = self.cells_of(entry).ok()?.into_iter().flat_map(|cell| &cells[cell as usize]);
-        String::from_utf8(words.flat_map(|word| word.get().to_le_bytes()).skip(start.into()).take(len.into()).collect())
-            .ok()
+        let read = |cell| self.words(Region::Cells).row(cell, CELL_WORDS).map(|cell| cell.read::<CELL_WORDS>(0));
+        let words = self.cells_of(entry).ok()?.into_iter().flat_map(read).flatten();
+        String::from_utf8(words.flat_map(u64::to_le_bytes).skip(start.into()).take(len.into()).collect()).ok()
     }
 
-    fn key_of(&self, entry: &Entry) -> Option<String> {
+    pub fn key_of(&self, entry: &Entry) -> Option<String> {
         self.text_of(entry, 0, entry.record.key_len).filter(|key| KeyHash::of(key.as_bytes()) == entry.record.hash)
     }
 
@@ -221,33 +263,57 @@ impl CacheFile {
 
     /// The last of a new request's stamps, which its first item takes.
     pub fn next_stamp(&self) -> u64 {
-        self.words(Region::Header)[CLOCK].0.fetch_add(STAMPS_PER_REQUEST, Relaxed).wrapping_add(STAMPS_PER_REQUEST)
+        self.words(Region::Header).add(CLOCK, STAMPS_PER_REQUEST).wrapping_add(STAMPS_PER_REQUEST)
+    }
+
+    /// `kind` is `GETS` or `LOOKUPS`.
+    pub fn count_reads(&self, kind: usize, hits: usize, all: usize) {
+        for (at, count) in (kind..).zip([hits, all - hits]).filter(|(_, count)| *count > 0) {
+            self.words(Region::Header).add(at, count as u64);
+        }
     }
 
     /// The heap is put right only when the entry comes up for eviction.
     pub fn touch(&self, entry: &Entry, stamp: u64) {
         // An older request does not age it. A stamp that the clock has not reached is damage.
-        let newer = stamp..=self.words(Region::Header)[CLOCK].get();
-        let words = self.entry_words(entry.id).filter(|words| !newer.contains(&words[LAST_USED].get()));
-        words.inspect(|words| words[LAST_USED].set(stamp));
+        let newer = stamp..=self.words(Region::Header).get(CLOCK);
+        let words = self.entry_words(entry.id).ok().filter(|words| !newer.contains(&words.get(LAST_USED)));
+        words.inspect(|words| words.set(LAST_USED, stamp));
     }
 
-    /// Makes an entry invisible. Its room comes back by `IndexWriter::release`, or else when it is evicted.
+    /// Makes an entry invisible. Its room comes back by `IndexWriter::release` or `free_later`.
     pub fn unlink(&self, entry: &Entry) {
-        let value = entry.record.hash.slot(entry.id);
-        for slot in self.buckets(entry.record.hash).into_iter().flatten().filter(|slot| slot.get() == value) {
-            slot.replace(value, 0);
+        let own = entry.record.hash.slot(entry.id);
+        for ((bucket, at), _) in self.slots(entry.record.hash).filter(|(_, value)| *value == own) {
+            bucket.replace(at, own, 0);
         }
     }
 
-    /// Unlinks whatever the key has, which also stops a claim on it from being committed.
-    pub fn unlink_key(&self, hash: KeyHash) -> Vec<Entry> {
-        self.slots_of(hash).map(|(_, entry)| entry).inspect(|entry| self.unlink(entry)).collect()
+    /// Has the next put free an entry that has been unlinked, before it evicts any other.
+    pub fn free_later(&self, entry: &Entry) {
+        self.words(Region::Deleted).update(entry.id as usize / 64, |bits| Some(bits | 1 << (entry.id % 64)));
+        self.words(Region::Header).update(HAS_DELETED, |_| Some(1));
+    }
+
+    /// Unlinks whatever the key has, which also stops a claim on it from being committed. `None`, with no change, if that
+    /// awaits upload and the caller does not hold the key's lock.
+    pub fn unlink_key(&self, hash: KeyHash, is_held: bool) -> Option<Vec<Entry>> {
+        let entries: Vec<_> = self.slots_of(hash).map(|(_, entry)| entry).collect();
+        if !is_held && entries.iter().any(|entry| self.mark_of(entry).is_some()) {
+            return None;
+        }
+        for entry in &entries {
+            self.unlink(entry);
+            if is_held {
+                self.supersede(entry);
+            }
+        }
+        Some(entries)
     }
 
     /// The ready entries from number `first` on, with their keys.
     pub fn entries_from(&self, first: u32) -> impl Iterator<Item = (String, Entry)> {
-        let all = (first..writer::entries_in_use(self)).map_while(|id| self.entry(id));
+        let all = (first..self.entries_in_use()).map_while(|id| self.entry(id));
         all.filter(|entry| entry.seal != 0 && entry.is_ready() && self.is_linked(entry))
             .filter_map(|entry| Some((self.key_of(&entry)?, entry)))
     }

@@ -1,8 +1,9 @@
 //! Rebuilds the heaps and the free lists from the entries that are whole. It reads no chunk, and hits go on meanwhile.
 
-use super::pool::{Pool, PoolState};
-use super::writer::entries_in_use;
-use super::{IndexWriter, LAST_USED, SEAL, STAMPS_PER_REQUEST, Step};
+use std::collections::BTreeMap;
+
+use super::pool::{IN_USE, Pool, PoolState};
+use super::{IndexWriter, LAST_USED, Run, SEAL, STAMPS_PER_REQUEST, Step};
 use crate::chunks::cache::format::{CLOCK, Region};
 
 /// A clock above this is damaged, and would soon overflow.
@@ -27,48 +28,80 @@ impl InUse {
     }
 }
 
+/// The runs that have an owner: where each ends, by its first page.
+#[derive(Default)]
+struct Taken(BTreeMap<u32, u32>);
+
+impl Taken {
+    /// All or none. After a power cut, two entries may name the same pages.
+    fn add(&mut self, runs: &[Run]) -> bool {
+        for (place, run) in runs.iter().enumerate() {
+            if self.0.range(..run.end()).next_back().is_some_and(|(_, end)| *end > run.first) {
+                runs[..place].iter().for_each(|run| _ = self.0.remove(&run.first));
+                return false;
+            }
+            self.0.insert(run.first, run.end());
+        }
+        true
+    }
+
+    fn gaps(self, pages: u32) -> impl Iterator<Item = Run> {
+        let mut from = 0;
+        self.0.into_iter().chain([(pages, pages)]).filter_map(move |(next, end)| {
+            let first = std::mem::replace(&mut from, end);
+            (next > first).then(|| Run { first, len: next - first })
+        })
+    }
+}
+
 impl IndexWriter<'_> {
     /// False if there was nothing to repair.
     pub fn repair(&mut self) -> Step<bool> {
         if self.is_sound {
             return Ok(false);
         }
-        let (file, clock) = (self.file, &self.file.words(Region::Header)[CLOCK]);
-        if clock.get() >= LATEST_STAMP {
-            clock.set(STAMPS_PER_REQUEST);
+        let (file, header) = (self.file, self.file.words(Region::Header));
+        if header.get(CLOCK) >= LATEST_STAMP {
+            header.set(CLOCK, STAMPS_PER_REQUEST);
         }
-        let (count, [mut entries, mut pages, mut cells]) = (entries_in_use(file), <[InUse; 3]>::default());
-        (self.lru.len, self.lru.clock, self.pending.len, self.pending_pages) = (0, clock.get(), 0, 0);
+        let (count, [mut entries, mut cells], mut taken) =
+            (file.entries_in_use(), <[InUse; 2]>::default(), Taken::default());
+        self.forget_lists(header.get(CLOCK));
         for entry in (0..count).filter_map(|id| file.entry(id)).filter(|entry| entry.seal != 0) {
-            let words = self.words(entry.id)?;
+            let (words, is_pinned) =
+                (file.entry_words(entry.id)?, file.mark_of(&entry).is_some() && !self.pinned.is_full());
             let is_wanted = if entry.is_pending() {
-                file.is_holder_alive(&entry)
+                file.is_holder_alive(&entry) && !self.pending.is_full()
             } else {
-                entry.is_ready() && file.is_linked(&entry)
+                entry.is_ready() && (is_pinned || file.is_linked(&entry))
             };
-            let (true, Ok(own_pages), Ok(own_cells)) = (is_wanted, file.pages_of(&entry), file.cells_of(&entry)) else {
+            let own_cells = file.cells_of(&entry).ok().filter(|_| is_wanted);
+            let Some(own_cells) = own_cells.filter(|_| file.runs_of(&entry).is_ok_and(|runs| taken.add(&runs))) else {
                 file.unlink(&entry);
-                words[SEAL].set(0);
+                words.set(SEAL, 0);
                 continue;
             };
             entries.add(&[entry.id]);
-            self.entries.links[entry.id as usize].set(1 << 32);
-            pages.add(&own_pages);
             cells.add(&own_cells);
-            if entry.is_pending() {
-                self.pending_pages += own_pages.len() as u64;
-                self.pending.push(0, entry.id)?;
+            // A stamp from the future would keep its entry for ever.
+            if entry.is_ready() && words.get(LAST_USED) > header.get(CLOCK) {
+                words.set(LAST_USED, 0);
+            }
+            if is_pinned {
+                self.enter_pinned(&entry)?;
                 continue;
             }
-            // A stamp from the future would keep its entry for ever.
-            if words[LAST_USED].get() > clock.get() {
-                words[LAST_USED].set(0);
+            self.entries.links.set(entry.id as usize, IN_USE);
+            if entry.is_pending() {
+                self.pending_pages += entry.pages();
+                self.pending.push(0, entry.id)?;
+            } else {
+                self.lru.push(words.get(LAST_USED), entry.id)?;
             }
-            self.lru.push(words[LAST_USED].get(), entry.id)?;
         }
         entries.free_the_rest(&mut self.entries);
-        pages.free_the_rest(&mut self.pages);
         cells.free_the_rest(&mut self.cells);
+        taken.gaps(file.layout.pages as u32).try_for_each(|run| self.space.list(run))?;
         self.is_sound = true;
         Ok(count > 0)
     }

@@ -1,14 +1,12 @@
 //! Entries that are being written. One that is in the table meanwhile is a claim: others wait for it and do not fetch.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 
 use parking_lot::Mutex;
 
 use super::{Entry, KeyHash, LAST_USED, PENDING, SEAL};
-use crate::chunks::Verdict;
-use crate::chunks::cache::file::{CacheFile, Word};
-use crate::chunks::cache::format::{HAS_ABANDONED, Region};
+use crate::chunks::cache::file::CacheFile;
+use crate::chunks::cache::format::{ENDED_CLAIMS, HAS_ABANDONED, Region};
 
 /// In the low bits of a verdict.
 const NOT_SHARED: u64 = 2;
@@ -16,53 +14,54 @@ const NOT_SHARED: u64 = 2;
 /// An entry and its pages, which nobody takes while this lives. Dropping it abandons them unless they were published.
 pub struct Reservation {
     pub file: Arc<CacheFile>,
-    pub(super) entry: Entry,
-    /// Its size and its first page, once it has pages.
-    pub(super) extent: Mutex<(u64, u32)>,
+    /// As it is while it is pending. No seal covers it in the file then, so its fields come from here.
+    pub(super) entry: Mutex<Entry>,
     pub(super) is_claim: bool,
 }
 
 impl Reservation {
-    /// The entry, unless it has been published, or a repair has taken it away. No seal covers a pending entry in the
-    /// file, so its fields come from here.
-    pub(super) fn current(&self) -> Option<Entry> {
-        let is_same = |now: &Entry| now.seal == self.entry.seal && now.record.created == self.entry.record.created;
-        let mut own = self.entry;
-        (own.record.size, own.record.first_page) = *self.extent.lock();
-        let now = self.file.entry(own.id).filter(is_same)?;
-        // A put or a delete cannot find a claim whose hash is damaged, so one may have overtaken it.
-        if now.record.hash != own.record.hash {
-            self.file.unlink(&own);
-        }
-        Some(own)
+    pub(super) fn entry(&self) -> Entry {
+        *self.entry.lock()
     }
 
     /// Tells it from every other. Those who wait see it as their entry's `created`.
     pub fn number(&self) -> u64 {
-        self.entry.record.created
+        self.entry().record.created
     }
 
     /// Tells those who wait for this claim to fetch for themselves.
     pub fn stop_sharing(&self) {
-        self.file.verdict_word(&self.entry).set(self.entry.record.created << 2 | NOT_SHARED);
+        let own = self.entry();
+        self.file.soon(move |file| {
+            file.words(Region::Verdicts).set(file.verdict_place(&own), own.record.created << 2 | NOT_SHARED);
+        });
     }
 
-    /// Lets another claim the key, unless this has been published. Its pages stay its own.
+    /// Lets another claim the key, unless this has been published, and wakes those who wait. Its pages stay its own.
     pub fn withdraw(&self) {
-        self.current().inspect(|entry| self.file.unlink(entry));
+        let own = self.entry();
+        self.file.soon(move |file| {
+            if file.is_reserved(&own) {
+                file.unlink(&own);
+            }
+            file.index.wake_sleepers(ENDED_CLAIMS);
+        });
     }
 }
 
 impl Drop for Reservation {
     fn drop(&mut self) {
+        let own = self.entry();
         if self.is_claim {
-            self.file.claims.lock().remove(&self.entry.id);
+            self.file.claims.lock().remove(&own.record.created);
         }
-        if let Some((entry, words)) = self.current().zip(self.file.entry_words(self.entry.id)) {
-            self.file.unlink(&entry);
-            words[SEAL].replace(entry.seal, PENDING);
-            self.file.words(Region::Header)[HAS_ABANDONED].set(1);
-        }
+        self.file.soon(move |file| {
+            if let (true, Ok(words)) = (file.is_reserved(&own), file.entry_words(own.id)) {
+                file.unlink(&own);
+                words.replace(SEAL, own.seal, PENDING);
+                file.words(Region::Header).update(HAS_ABANDONED, |_| Some(1));
+            }
+        });
     }
 }
 
@@ -72,14 +71,25 @@ pub enum Holder {
     Working {
         heartbeat: u64,
     },
-    Done(Verdict),
+    Done,
+    /// Those who wait are to fetch for themselves.
+    NotSharing,
 }
 
 impl CacheFile {
+    /// False if a reservation's entry has been published, or a repair has taken it away.
+    pub(super) fn is_reserved(&self, own: &Entry) -> bool {
+        let now = self.entry(own.id).filter(|now| now.seal == own.seal && now.record.created == own.record.created);
+        // A put or a delete cannot find a claim whose hash is damaged, so one may have overtaken it.
+        if now.is_some_and(|now| now.record.hash != own.record.hash) {
+            self.unlink(own);
+        }
+        now.is_some()
+    }
+
     /// A later claim may overwrite it. A waiter who comes too late just looks again.
-    fn verdict_word(&self, claim: &Entry) -> &Word {
-        let words = self.words(Region::Verdicts);
-        &words[claim.id as usize % words.len()]
+    fn verdict_place(&self, claim: &Entry) -> usize {
+        claim.id as usize % self.words(Region::Verdicts).len()
     }
 
     pub fn find_claim(&self, hash: KeyHash) -> Option<Entry> {
@@ -88,11 +98,11 @@ impl CacheFile {
 
     pub fn holder(&self, claim: &Entry) -> Holder {
         let stands = self.find_claim(claim.record.hash).is_some_and(|now| now.record.created == claim.record.created);
-        let verdict = self.verdict_word(claim).get() ^ claim.record.created << 2;
+        let verdict = self.words(Region::Verdicts).get(self.verdict_place(claim)) ^ claim.record.created << 2;
         match self.entry_words(claim.id) {
-            _ if (1..=NOT_SHARED).contains(&verdict) => Holder::Done(Verdict::NotShared),
-            Some(words) if stands => Holder::Working { heartbeat: words[LAST_USED].get() },
-            _ => Holder::Done(Verdict::LookAgain),
+            _ if verdict == NOT_SHARED => Holder::NotSharing,
+            Ok(words) if stands => Holder::Working { heartbeat: words.get(LAST_USED) },
+            _ => Holder::Done,
         }
     }
 
@@ -102,9 +112,10 @@ impl CacheFile {
 
     /// Shows that this process is not frozen.
     pub fn beat(&self) {
-        for words in self.claims.lock().iter().filter_map(|id| self.entry_words(*id)) {
-            if words[SEAL].get() == PENDING | self.owner {
-                words[LAST_USED].0.fetch_add(1, Relaxed);
+        let claims: Vec<_> = self.claims.lock().values().copied().collect();
+        for words in claims.into_iter().flat_map(|id| self.entry_words(id)) {
+            if words.get(SEAL) == PENDING | self.owner {
+                words.add(LAST_USED, 1);
             }
         }
     }
