@@ -30,7 +30,7 @@ const DEFAULT_RUN: Duration = Duration::from_secs(30);
 /// In virtual time, far above what all retries and timeouts add up to.
 const HANG: Duration = Duration::from_secs(36_000);
 const STEPS_PER_CLIENT: usize = 60;
-const CALM_SEEDS: u64 = 210;
+const CALM_SEEDS: u64 = 240;
 
 /// A run in which one of these never happened has not tested what it claims to.
 const MUST_OCCUR: &[&str] = &[

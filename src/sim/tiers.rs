@@ -101,7 +101,9 @@ impl Tiers {
 
     /// Overwrites some words that are in use, in an index or in a chunk, or removes a cache.
     pub fn damage(&self) {
-        let Some((_, folder)) = fastrand::choice(&self.caches) else { return };
+        // A put that another handle's has replaced is lost with that one, which only the other's flush reports.
+        let can_be_judged = !(self.is_shared && self.is_behind);
+        let Some((_, folder)) = fastrand::choice(&self.caches).filter(|_| can_be_judged) else { return };
         let open = |name| File::options().write(true).open(folder.join(name));
         let (Ok(arena), Ok(index)) = (open("ferry-cache"), open("ferry-index")) else { return };
         if fastrand::u8(..5) == 0 {

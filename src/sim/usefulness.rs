@@ -18,7 +18,7 @@ const SLOW_LINK: &str = "latency=250ms";
 
 pub type Scenario = for<'a> fn(&'a World) -> futures_util::future::LocalBoxFuture<'a, ()>;
 
-pub const SCENARIOS: [Scenario; 7] = [
+pub const SCENARIOS: [Scenario; 8] = [
     |world| Box::pin(a_lazy_batch_on_a_slow_link_holds_up_no_other_get(world)),
     |world| Box::pin(handles_that_miss_together_are_all_served(world)),
     |world| Box::pin(a_get_sees_a_put_that_was_acknowledged_before_it(world)),
@@ -26,6 +26,7 @@ pub const SCENARIOS: [Scenario; 7] = [
     |world| Box::pin(offloads_reach_every_store_and_store_each_chunk_once(world)),
     |world| Box::pin(what_is_hot_in_front_stays_behind(world)),
     |world| Box::pin(the_nearest_tier_serves_a_hit(world)),
+    |world| Box::pin(what_a_closed_handle_left_is_uploaded_by_another(world)),
 ];
 
 fn keys(name: &str, count: usize) -> Vec<String> {
@@ -143,4 +144,17 @@ async fn the_nearest_tier_serves_a_hit(world: &World) {
     let mut hits =
         metrics.lines().filter(|line| line.starts_with(r#"ferry_kv_tier_items_total{operation="get",result="ok""#));
     assert!(hits.all(|line| line.contains(&nearest) != line.ends_with(" 0")), "a slower tier was asked first");
+}
+
+async fn what_a_closed_handle_left_is_uploaded_by_another(world: &World) {
+    let (keys, heir) = (keys("left", fastrand::usize(1..8)), stack(world, ""));
+    let closed = stack(world, &format!("{SLOW_LINK} write=behind max_backlog=1MiB"));
+    let memory: Vec<_> = keys.iter().map(|_| Memory::holding(&random_bytes(LARGEST))).collect();
+    assert!(world.request(&memory, 0, |submit| closed.put(items(&keys, &memory), submit)).await.unwrap().is_ok());
+    sleep(Duration::from_millis(fastrand::u64(..300))).await;
+    closed.close();
+    drop(closed);
+    rest().await;
+    expect_in_every_store(world, &keys).await;
+    heir.close();
 }

@@ -8,7 +8,6 @@ import contextlib
 import fcntl
 import os
 import shutil
-import struct
 import sys
 import threading
 from pathlib import Path
@@ -21,7 +20,7 @@ from support.cache import BAD_DISK, PAGE, file_of, index_of, peer_command
 from support.kv import MIB, Kv, noise
 from support.processes import eventually, run
 
-FIFREEZE, FITHAW, EXT4_IOC_SHUTDOWN, WITHOUT_FLUSHING = 0xC0045877, 0xC0045878, 0x8004587D, 2
+FIFREEZE, FITHAW = 0xC0045877, 0xC0045878
 MAY_MOUNT = os.geteuid() == 0 and os.access("/dev/loop-control", os.W_OK)
 CHUNKS = {f"k{i}": noise(3 * PAGE, i) for i in range(8)}
 
@@ -45,11 +44,11 @@ class PretendedDisk:
 
 
 class LoopDisk(PretendedDisk):
-    def control(self, request, argument=0):
+    def control(self, request):
         assert self.folder.is_mount()
         descriptor = os.open(self.folder, os.O_RDONLY)
         try:
-            fcntl.ioctl(descriptor, request, struct.pack("I", argument))
+            fcntl.ioctl(descriptor, request)
         finally:
             os.close(descriptor)
 
@@ -60,7 +59,13 @@ class LoopDisk(PretendedDisk):
         self.control(FITHAW)
 
     def fail(self):
-        self.control(EXT4_IOC_SHUTDOWN, WITHOUT_FLUSHING)
+        """The device shrinks to nothing, and the file system finds out when it next commits."""
+        run("sync", "--file-system", self.folder)
+        device = run("findmnt", "--noheadings", "--output", "SOURCE", "--mountpoint", self.folder).stdout.strip()
+        os.truncate(self.folder.with_name("image"), 0)
+        run("losetup", "--set-capacity", device)
+        with contextlib.suppress(OSError), open(self.folder / "witness", "wb") as witness:
+            os.fsync(witness.fileno())
 
     def fill(self):
         with open(self.folder / "ballast", "wb", buffering=0) as ballast:
@@ -98,9 +103,14 @@ def frozen(runtime, disk, ram_url):
 
 
 def failed(runtime, disk, _):
-    alone, stack = Kv(runtime, disk.url, max_bytes="8MiB"), in_front_of_memory(runtime, disk)
-    assert_serves(alone)
-    assert_serves(stack)
+    with Kv(runtime, disk.url, max_bytes="8MiB") as first:
+        assert_serves(first)
+    # As after a reboot, or when memory is short.
+    for path in file_of(disk.url).parent.iterdir():
+        with open(path, "rb") as file:
+            os.fsync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    alone, stack = Kv(runtime, disk.url), in_front_of_memory(runtime, disk)
     disk.fail()
     for _ in range(3):
         assert (alone.put({"new": b"x"}).wait(), alone.get({"k0": bytearray(3 * PAGE)}).wait()) == ("IO", "IO")

@@ -109,7 +109,7 @@ class Workload:
             assert kv.get({"damaged": bytearray(KIB)}).wait() == "CORRUPT"
         with self.open("mem://kv", **{"tier.pool": f"valkey://127.0.0.1:{free_port()}"}) as kv:
             kv.exists("a").ok()
-        with self.s3(free_port(), **self.behind) as kv:
+        with self.s3(free_port(), write="behind", **{"tier.unpinned": "mem://front"}) as kv:
             kv.put({"lost": b"x"}).ok()
         down = self.s3(free_port(), **self.behind)
         down.put({"stuck": b"x"}).ok()

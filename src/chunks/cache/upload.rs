@@ -70,23 +70,31 @@ impl Cache {
     pub async fn adopt(&self, prefix: &str) -> Result<Vec<(String, Pin)>> {
         // An idle handle must not make a removed cache anew.
         let (Some(file), prefix) = (self.attachment.current(), prefix.to_owned()) else { return Ok(Vec::new()) };
-        let look = move |file: &Arc<CacheFile>| {
-            let (mut orphans, mut is_damaged) = (Vec::new(), false);
-            let has_others = file.is_usable() && file.pinned_totals()[0] > file.pins.lock().len() as u64;
-            for orphan in file.orphans().take(if has_others { usize::MAX } else { 0 }) {
-                is_damaged |= orphan.is_none();
-                // One whose key is damaged is for nobody, and is adopted only to be reported and freed.
-                let name = |entry| {
-                    file.key_of(entry).map_or(Some(String::new()), |key| Some(key.strip_prefix(&prefix)?.to_owned()))
-                };
-                orphans.extend(orphan.as_ref().and_then(|entry| Some((name(entry)?, *entry))));
+        let look = {
+            let file = file.clone();
+            move || {
+                if !file.is_usable() || file.pinned_totals()[0] <= file.pins.lock().len() as u64 {
+                    return Ok((Vec::new(), None));
+                }
+                let (mut orphans, mut suspects) = (Vec::new(), Vec::new());
+                for orphan in file.orphans() {
+                    match orphan.map(|entry| (file.key_of(&entry), entry)) {
+                        Ok((Some(key), entry)) => {
+                            orphans.extend(key.strip_prefix(&prefix).map(|rest| (rest.to_owned(), entry)))
+                        }
+                        // It is for no store, and is adopted only to be reported and freed.
+                        Ok((None, entry)) => orphans.push((String::new(), entry)),
+                        Err(position) => suspects.push(position),
+                    }
+                }
+                orphans.sort_by_key(|(_, entry)| entry.record.created);
+                let may_need_repair = !suspects.is_empty() || !file.state().1;
+                file.index.check().map(|()| (orphans, may_need_repair.then_some(suspects)))
             }
-            orphans.sort_by_key(|(_, entry)| entry.record.created);
-            (orphans, is_damaged || (has_others && !file.state().1))
         };
-        let ((orphans, is_suspect), mut adopted) = (file.read_index(look).await?, Vec::new());
-        if is_suspect {
-            self.attachment.change_index(&file, |writer| writer.check_pins()).await?;
+        let ((orphans, suspects), mut adopted) = (self.io.disk.run(look).await?, Vec::new());
+        if let Some(suspects) = suspects {
+            self.attachment.change_index(&file, move |writer| writer.check_pins(&suspects)).await?;
         }
         for some in orphans.chunks(ADOPTED_AT_ONCE).map(<[_]>::to_vec) {
             let adopt = move |writer: &mut IndexWriter| {

@@ -2,6 +2,7 @@
 //!
 //! Only the holder of its key's lock unpins one. So an upload can read its pages, even if it is replaced meanwhile.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::pool::IN_USE;
@@ -59,20 +60,21 @@ impl CacheFile {
         self.change_mark(entry, !OWNER, 0);
     }
 
-    /// The numbers of the pinned entries that nobody is to upload, and `None` where it meets damage. It takes no lock, so
-    /// it may miss some.
-    pub fn orphans(&self) -> impl Iterator<Item = Option<Entry>> {
-        let (nodes, mut owners) = (self.words(Region::PinnedHeap), std::collections::BTreeMap::new());
-        let is_orphan = move |entry: &Option<Entry>| match entry
-            .and_then(|entry| Some((entry.seal, self.mark_of(&entry)?.owner)))
-        {
-            Some((seal, owner)) if owner == self.owner => !self.pins.lock().contains(&seal),
-            Some((_, owner)) => !*owners.entry(owner).or_insert_with(|| self.is_alive(owner)),
-            None => true,
-        };
-        let positions = 0..self.pinned_totals()[0].min(nodes.len() as u64 / 2) as usize;
-        let entries = positions.map(move |position| self.entry(nodes.get(2 * position + 1) as u32));
-        entries.filter(is_orphan).map(|entry| entry.filter(|entry| self.mark_of(entry).is_some()))
+    /// The pinned entries that nobody is to upload, and the positions in their heap that seem damaged. It takes no lock,
+    /// so it may be wrong about both.
+    pub fn orphans(&self) -> impl Iterator<Item = Result<Entry, usize>> {
+        let (nodes, mut owners) = (self.words(Region::PinnedHeap), BTreeMap::new());
+        (0..self.pinned_totals()[0].min(nodes.len() as u64 / 2) as usize).filter_map(move |position| {
+            let entry = self.entry(nodes.get(2 * position + 1) as u32);
+            let Some((entry, Mark { owner, .. })) = entry.and_then(|entry| Some((entry, self.mark_of(&entry)?))) else {
+                return Some(Err(position));
+            };
+            let is_minded = match owner == self.owner {
+                true => self.pins.lock().contains(&entry.seal),
+                false => *owners.entry(owner).or_insert_with(|| self.is_alive(owner)),
+            };
+            (!is_minded).then_some(Ok(entry))
+        })
     }
 }
 
@@ -99,8 +101,8 @@ impl IndexWriter<'_> {
     }
 
     /// Finds the damage that `orphans` may have met.
-    pub fn check_pins(&self) -> Step<()> {
-        (0..self.pinned.len).try_for_each(|position| {
+    pub fn check_pins(&self, positions: &[usize]) -> Step<()> {
+        positions.iter().copied().filter(|position| *position < self.pinned.len).try_for_each(|position| {
             let entry = self.file.entry(self.pinned.node(position)?.1);
             entry.and_then(|entry| self.file.mark_of(&entry)).map(drop).ok_or(Fault::Damaged)
         })
