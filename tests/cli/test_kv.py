@@ -138,7 +138,7 @@ def test_a_caches_plain_path_means_the_cache(runtime, ram_cache_store, ram_folde
 def test_verify_fails_for_a_cache_that_has_lost_its_header(runtime, ram_cache_store, ram_folder):
     Kv(runtime, ram_cache_store.url, max_bytes="1MiB").close()
     ferry("verify", ram_folder, options={"no_such_option": 1}, code=2)
-    cache.overwrite(ram_cache_store.url, 0, bytes(64))
+    cache.overwrite(cache.file_of(ram_cache_store.url), 0, bytes(64))
     for place in ram_folder, ram_cache_store.url:
         assert "holds no usable cache" in ferry("verify", place, code=1).stderr
 

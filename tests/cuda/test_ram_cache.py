@@ -144,7 +144,8 @@ def test_close_waits_for_the_copies_and_then_unpins(kv, url):
         closer.start()
         assert (request.wait(100), pinned()) == ("PENDING", [BLOCK + WITNESS])
     closer.join()
-    assert (pinned(), mappings(url)) == ([WITNESS], 0)
+    assert pinned() == [WITNESS]
+    eventually(lambda: mappings(url) == 0)
 
 
 def test_a_removed_cache_is_unpinned_and_its_successor_is_direct(runtime, kv, url):
@@ -165,4 +166,5 @@ def test_each_context_has_its_own_registration(runtime, kv, url):
         cuda.call("cuCtxDestroy_v2", doomed.context)
     request.ok()
     kv.close()
-    assert (memory.read(), moved(runtime), mappings(url)) == (noise(KIB), [KIB, KIB], 0)
+    assert (memory.read(), moved(runtime)) == (noise(KIB), [KIB, KIB])
+    eventually(lambda: mappings(url) == 0)

@@ -8,6 +8,7 @@ from support.abi import Runtime, captured_log, lib
 from support.cache import PAGE
 from support.kv import MIB, Kv, noise
 from support.processes import eventually
+from support.valkey import Valkey
 
 every_kind = pytest.mark.parametrize("tier_options", ["ram", "disk", "file"], indirect=True)
 
@@ -68,16 +69,29 @@ def test_puts_that_fail_in_an_outage_do_not_evict_the_backlog(open_stack, last, 
     assert last.keys() == ["k00", "k01", "k02", "k03"]
 
 
-def test_uploads_leave_memory_for_fills(proxied_store, stack_options, last, proxy, tmp_path):
-    disk = {"tier.disk": f"cache://{tmp_path}/disk", "tier.disk.max_bytes": "32MiB"}
+def test_a_tier_that_evicts_and_cannot_pin_is_shown_uses_of_the_backlog(runtime, proxied_store, proxy, tmp_path):
+    with Valkey(tmp_path / "valkey") as valkey:
+        kv = Kv(runtime, proxied_store.url, **proxied_store.options, write="behind", **{"tier.pool": valkey.url})
+        hold_puts(proxy)
+        kv.put({"waiting": b"1"}).ok()
+        proxy.await_held()
+        before = int(valkey.info("keyspace_hits"))
+        eventually(lambda: int(valkey.info("keyspace_hits")) >= before + 2)
+        proxy.release()
+        kv.flush().ok()
+
+
+def test_uploads_leave_memory_for_fills(proxied_store, last, proxy, tmp_path):
+    disk = {"tier.front": "mem://front", "tier.disk": f"cache://{tmp_path}/disk", "tier.disk.max_bytes": "32MiB"}
     with Runtime(memory_budget="8MiB") as runtime:
-        kv = Kv(runtime, proxied_store.url, **stack_options | disk, write="behind")
+        kv = Kv(runtime, proxied_store.url, **proxied_store.options | disk, write="behind")
         hold_puts(proxy)
         kv.put({f"k{i}": bytes(MIB) for i in range(12)}).ok()
         proxy.await_held(4)
         last.put({"far": b"abc"}).ok()
         assert kv.read("far", 3) == b"abc"
         eventually(lambda: runtime.metric("ferry_kv_tier_items_total", tier="disk", operation="fill", result="ok"))
+        proxy.stop()
         kv.close()
 
 
