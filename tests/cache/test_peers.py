@@ -6,7 +6,7 @@ import random
 import signal
 import time
 
-from support.cache import PAGE, STATE, Peer, file_of, frozen_writer, index_of, overwrite
+from support.cache import CLOCK, PAGE, STATE, Peer, file_of, frozen_writer, index_of, overwrite
 from support.kv import MIB, noise
 from support.processes import eventually
 
@@ -67,3 +67,12 @@ def test_a_peer_frozen_in_the_lock_delays_only_puts_and_only_to_their_deadline(o
         overwrite(index_of(url), STATE, bytes(8))
     waiting.ok()
     assert sorted(kv.keys()) == ["k", "later"]
+
+
+def test_a_stalled_peer_that_sets_the_clock_back_is_not_taken_for_damage(open_cache, url, runtime):
+    kv, then = open_cache(max_bytes=8 * PAGE), index_of(url).read_bytes()[CLOCK : CLOCK + 8]
+    for number in range(20):
+        kv.put({f"{number:02}": b"x"}).ok()
+        if number == 15:
+            overwrite(index_of(url), CLOCK, then)
+    assert runtime.metric("ferry_cache_repairs_total") == 0 and {"17", "18", "19"} <= set(kv.keys())

@@ -11,8 +11,8 @@ from .processes import Server
 PAGE = 16 << 10
 PEER = BUILD / "tests" / "cache" / "cache_peer"
 BAD_DISK = BUILD / "tests" / "cache" / "libbad_disk.so"
-# In the index, the offset of the checksum of the writers' state.
-STATE = 24 * 8
+# In the index, the offsets of the clock and of the checksum of the writers' state.
+CLOCK, STATE = 8 * 8, 24 * 8
 # The offset of the first entry, which starts with its key's hash, in a cache of up to 48 MiB.
 FIRST_ENTRY = (512 + 1024 + 8192) * 8
 

@@ -50,6 +50,8 @@ const PENDING: u64 = 1 << 63;
 const UNSIZED: u64 = u64::MAX;
 /// Each request has this many stamps, one for each item, so that it stays older or younger than others as a whole.
 pub const STAMPS_PER_REQUEST: u64 = 1 << 16;
+/// A clock above this is damaged, and would soon overflow.
+const LATEST_STAMP: u64 = 1 << 63;
 /// A slot that changes this often in one lookup is taken for a miss.
 const LOOKUP_ATTEMPTS: usize = 8;
 

@@ -3,11 +3,8 @@
 use std::collections::BTreeMap;
 
 use super::pool::{IN_USE, Pool, PoolState};
-use super::{IndexWriter, LAST_USED, Run, SEAL, STAMPS_PER_REQUEST, Step};
+use super::{IndexWriter, LAST_USED, LATEST_STAMP, Run, SEAL, STAMPS_PER_REQUEST, Step};
 use crate::chunks::cache::format::{CLOCK, Region};
-
-/// A clock above this is damaged, and would soon overflow.
-const LATEST_STAMP: u64 = 1 << 63;
 
 /// The units of one pool that have an owner.
 #[derive(Default)]

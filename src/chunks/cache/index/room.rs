@@ -60,9 +60,11 @@ impl IndexWriter<'_> {
     fn oldest(&mut self) -> Step<Entry> {
         loop {
             let (known, id) = self.lru.node(0)?;
-            let stamp = self.file.entry_words(id)?.get(LAST_USED);
-            if stamp > self.file.words(Region::Header).get(CLOCK) {
-                return Err(Fault::Damaged);
+            let words = self.file.entry_words(id)?;
+            let stamp = words.get(LAST_USED);
+            // A stamp from the future would keep its entry for ever.
+            if stamp > self.lru.clock && stamp > self.file.words(Region::Header).get(CLOCK) {
+                words.set(LAST_USED, self.lru.clock);
             }
             if stamp.min(self.lru.clock) <= known {
                 return self.file.entry(id).filter(Entry::is_ready).ok_or(Fault::Damaged);

@@ -15,7 +15,8 @@ use super::heap::Heap;
 use super::pool::{IN_USE, Pool, PoolState};
 use super::space::{CLASSES, Space};
 use super::{
-    Entry, Fault, KeyHash, PENDING, Pin, Record, Reservation, Run, SEAL, Step, UNSIZED, cells_for, now, pages_for,
+    Entry, Fault, KeyHash, LATEST_STAMP, PENDING, Pin, Record, Reservation, Run, SEAL, Step, UNSIZED, cells_for, now,
+    pages_for,
 };
 use crate::chunks::cache::file::CacheFile;
 use crate::chunks::cache::format::{BUCKET_WORDS, CELL_WORDS, CLOCK, Region, STATE, WRITERS_LOCK};
@@ -27,7 +28,8 @@ const LRU: usize = 6;
 const PENDING_TOTALS: usize = 7;
 const PINNED_TOTALS: usize = 9;
 const FREE_TOTALS: usize = 12;
-const FREE_LISTS: usize = 14;
+const LATEST_CLOCK: usize = 14;
+const FREE_LISTS: usize = 15;
 const STATE_WORDS: usize = FREE_LISTS + CLASSES;
 /// The lock is held for microseconds, so it is worth this many tries before a timer.
 const LOCK_ATTEMPTS: usize = 16;
@@ -111,7 +113,12 @@ impl<'a> IndexWriter<'a> {
             links: file.words(region),
             state: PoolState { head: state[at], listed: state[at + 1], unused_from: state[at + 2] },
         };
-        let (positions, clock) = (file.words(Region::HeapPositions), header.get(CLOCK));
+        // On a disk, a process that was stalled as it advanced the clock may set it back.
+        let (latest, mut clock) = (if is_sound { state[LATEST_CLOCK] } else { 0 }, header.get(CLOCK));
+        if clock < latest {
+            clock = header.update(CLOCK, |now| Some(now.max(latest))).max(latest);
+        }
+        let (positions, is_sound) = (file.words(Region::HeapPositions), is_sound && clock < LATEST_STAMP);
         let heap = |region, at: usize| Heap { nodes: file.words(region), positions, len: state[at] as usize, clock };
         Ok(Self {
             file,
@@ -328,6 +335,7 @@ impl Drop for IndexWriter<'_> {
                 self.pinned_bytes,
                 self.space.free,
                 self.space.free_in_long_runs,
+                self.lru.clock,
             ];
             let mut values = pools.into_iter().flatten().chain(totals).chain(self.space.heads);
             let (header, state) =
