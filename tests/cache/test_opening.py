@@ -4,6 +4,7 @@ import os
 import stat
 import struct
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -107,9 +108,14 @@ def test_a_cache_in_ram_gets_huge_pages_where_it_can_and_then_is_not_in_an_idle_
             eventually(lambda: figures()[0] >= 64)
             return
         eventually(lambda: kv.put({"k": bytes(8 * MIB)}).ok() and figures()[1] >= 6)
-    with Kv(runtime, ram_cache_store.url) as kv:
-        kv.ping().ok()
-        assert all(figures()[0] < 32 for _ in range(50))
+
+    def idle_rss():
+        with Kv(runtime, ram_cache_store.url):
+            time.sleep(0.3)
+            return figures()[0]
+
+    # Pages that are busy are not made huge until the next open.
+    eventually(lambda: idle_rss() < 8)
 
 
 RESIZE_IN_LITTLE_ROOM = """
