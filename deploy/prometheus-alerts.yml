@@ -51,7 +51,7 @@ groups:
         annotations:
           summary: >-
             Write-behind on {{ $labels.instance }} has {{ $value }} chunks waiting and uploads none.
-            Repair the last store before you restart the process, which would lose them.
+            Repair the last store. Unless the first tier is cache://, a restart would lose them.
 
       - alert: FerryWritesLost
         expr: increase(ferry_kv_backlog_lost_total[15m]) > 0
@@ -59,7 +59,7 @@ groups:
         annotations:
           summary: >-
             Puts that were written behind on {{ $labels.instance }} never reached the last store.
-            Check that it allows writes, keep max_backlog well below the first tier's size, and flush before closing.
+            Check that it allows writes, and the first tier's health. Unless that is cache://, flush before closing.
 
       - alert: FerryResourceExhausted
         expr: ferry_resource_waiters > 0
