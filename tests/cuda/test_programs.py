@@ -49,7 +49,8 @@ def test_the_bundle_runs_from_any_folder_and_compares_each_shape_with_a_plain_co
 
 @pytest.mark.engines
 def test_the_bundles_pytorch_script_on_the_cpu(bundle):
-    done = run(pytorch.python(), bundle / "torch_check.py", "cpu", env={"FERRY_LIBRARY": bundle / "libferry.so.1"})
+    env = {"FERRY_LIBRARY": bundle / "libferry.so.1", "PYTHONPATH": pytorch.cffi()}
+    done = run(pytorch.python(), bundle / "torch_check.py", "cpu", env=env)
     assert len(re.findall("^ok ", done.stdout, re.MULTILINE)) == 6
 
 

@@ -16,6 +16,10 @@ def packages(name: str, *arguments: str) -> Path:
     return tools.pip(name, *arguments, python=python())
 
 
+def cffi() -> Path:
+    return packages("pytorch-cffi", "cffi==2.1.1")
+
+
 def path_with_ferry(*folders: Path) -> str:
     """A PYTHONPATH of these folders, on which that interpreter also imports the package."""
-    return os.pathsep.join(map(str, [*folders, PACKAGE, packages("pytorch-cffi", "cffi==2.1.1")]))
+    return os.pathsep.join(map(str, [*folders, PACKAGE, cffi()]))
