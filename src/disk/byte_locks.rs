@@ -72,11 +72,15 @@ impl ByteLocks {
     }
 
     pub fn is_locked_by_another(&self, byte: u64) -> bool {
-        self.is_taken(byte, 1)
+        self.taken_as(byte, 1).is_some()
+    }
+
+    pub fn is_shared_by_another(&self, byte: u64) -> bool {
+        self.taken_as(byte, 1) == Some(libc::F_RDLCK)
     }
 
     pub fn is_any_locked_by_another(&self) -> bool {
-        self.is_taken(0, TO_THE_END)
+        self.taken_as(0, TO_THE_END).is_some()
     }
 
     fn set(&self, kind: i32, byte: u64) -> io::Result<bool> {
@@ -86,9 +90,10 @@ impl ByteLocks {
         }
     }
 
-    fn is_taken(&self, start: u64, len: i64) -> bool {
+    fn taken_as(&self, start: u64, len: i64) -> Option<i32> {
         let mut lock = request(libc::F_WRLCK, start, len);
-        fcntl(&**self, FcntlArg::F_OFD_GETLK(&mut lock)).is_ok() && lock.l_type != libc::F_UNLCK as i16
+        fcntl(&**self, FcntlArg::F_OFD_GETLK(&mut lock)).ok()?;
+        Some(lock.l_type.into()).filter(|kind| *kind != libc::F_UNLCK)
     }
 }
 

@@ -146,6 +146,11 @@ fn healthy_tiers_serve_what_they_hold() {
 }
 
 #[test]
+fn a_delete_under_way_does_not_take_a_later_put_out_of_the_backlog() {
+    run(7526);
+}
+
+#[test]
 fn a_seed_replays_exactly() {
     let reports: Vec<_> = (0..10).map(run).collect();
     // On another thread, so that nothing carries over from the first runs.

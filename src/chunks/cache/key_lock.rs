@@ -41,6 +41,10 @@ impl CacheFile {
     pub fn is_held(&self, hash: KeyHash) -> bool {
         self.key_locks.lock().get(&hash.lock()).is_some_and(|(purpose, _)| *purpose == Purpose::Change)
     }
+
+    pub fn is_held_by_any_handle(&self, hash: KeyHash) -> bool {
+        self.is_held(hash) || self.locks.is_shared_by_another(hash.lock())
+    }
 }
 
 impl Drop for KeyLock {

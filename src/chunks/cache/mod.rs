@@ -240,6 +240,8 @@ impl Cache {
             None => (crcs.into_iter().fold(Crc::default(), Crc::then), None),
         };
         let (layers, is_held) = (layers_text(layers.as_ref()), file.is_held(hash));
+        // A holder may be past the last store already, and would still replace this pin. So the put writes through.
+        let pin_within = pin_within.map(|limit| if file.is_held_by_any_handle(hash) { 0 } else { limit });
         let how = Publication { crc: crc.value, layers, stamp, create_only, ttl, pin_within, is_held };
         let pin = self.publish(reservation, how).await?;
         Ok(Record { pin: pin.map(Arc::new), ..Record::of_size(size) })
