@@ -607,6 +607,9 @@ const char *ferry_last_error(void);
 // A status's name without its prefix, such as "NOT_FOUND". The string is static.
 const char *ferry_status_name(ferry_status status);
 
+// Reads a duration in any form that an option takes, such as "1.5s". "none" gives UINT64_MAX.
+ferry_status ferry_duration_parse(const char *text, uint64_t *microseconds);
+
 // Sends the process's log records, up to `max_level`, to `on_log`; NULL stops that. It returns after the last call of
 // the previous callback, so a plugin calls it with NULL before it is unloaded.
 ferry_status ferry_set_log(uint32_t max_level, ferry_log_fn on_log, void *user, ferry_destroy_fn destroy);

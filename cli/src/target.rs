@@ -34,8 +34,9 @@ impl Options {
 
     /// With their places, for the library's errors.
     fn pairs(&self) -> Vec<String> {
-        let entries = |Setting { name, value, place }: &Setting| {
-            [place.as_ref().map(|place| format!("#{place}")), Some(format!("{name}={value}"))]
+        let entries = |Setting { name, value, place, is_number }: &Setting| {
+            let sign = if *is_number { ":=" } else { "=" };
+            [place.as_ref().map(|place| format!("#{place}")), Some(format!("{name}{sign}{value}"))]
         };
         self.0.iter().flat_map(entries).flatten().collect()
     }
@@ -155,7 +156,7 @@ impl Target {
 
     pub fn with(mut self, name: &str, value: impl ToString) -> Self {
         self = self.without(name);
-        self.options.0.push(Setting { name: name.to_owned(), value: value.to_string(), place: None });
+        self.options.0.extend(Setting::parse(&format!("{name}={}", value.to_string()), None));
         self
     }
 

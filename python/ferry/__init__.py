@@ -9,6 +9,7 @@ from .buffers import Span
 from .cluster import Cluster, Router, Watch, Worker, WorkerEvent
 from .errors import (
     BusyError,
+    CancelledError,
     ConflictError,
     CorruptError,
     DeniedError,
@@ -31,6 +32,7 @@ __version__: str = ffi.string(lib.ferry_version()).decode()
 __all__ = [
     "BusyError",
     "CMAKE_PREFIX_PATH",
+    "CancelledError",
     "Checkpoint",
     "Cluster",
     "ConflictError",

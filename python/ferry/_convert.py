@@ -2,39 +2,66 @@
 
 import datetime
 import itertools
+import math
+import numbers
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from .binding import NULL, ffi, lib
-from .errors import check
+from .errors import InvalidError, check
 
 StrPath = str | os.PathLike[str]
+#: A number is seconds, and text is as in an option: "250ms".
+Duration = float | str | datetime.timedelta
 
 
 def c_text(text: StrPath | None) -> Any:
     if text is None:
         return NULL
-    encoded = os.fspath(text).encode()
+    encoded = os.fsencode(text) if isinstance(text, bytes | os.PathLike) else str.encode(text)
     if b"\0" in encoded:
         raise ValueError("text that is passed to Ferry cannot hold a NUL")
     return ffi.new("char[]", encoded)
+
+
+def c_url(url: StrPath) -> Any:
+    """A Path is a local folder, also if it is relative."""
+    path = os.fspath(url)
+    return c_text(os.path.join(os.getcwd(), path) if isinstance(url, os.PathLike) and ":/" not in path else path)
+
+
+def seconds(name: str, duration: Duration | None) -> float:
+    """None means no limit."""
+    if isinstance(duration, datetime.timedelta):
+        return duration.total_seconds()
+    if isinstance(duration, str):
+        microseconds = ffi.new("uint64_t *")
+        try:
+            check(lib.ferry_duration_parse(c_text(duration), microseconds))
+        except InvalidError as error:
+            raise InvalidError(str(error).replace("option duration", name, 1)) from None
+        return math.inf if microseconds[0] == 2**64 - 1 else microseconds[0] / 1e6
+    if duration is not None and not isinstance(duration, numbers.Real):
+        raise TypeError(f"{name} must be a number of seconds, a timedelta or text such as '5s', not {duration!r}")
+    return math.inf if duration is None else float(duration)
 
 
 def _pairs(name: str, value: object) -> Iterator[str]:
     if isinstance(value, Mapping):
         for inner, setting in value.items():
             yield from _pairs(name if inner == "url" else f"{name}.{inner}", setting)
-    elif isinstance(value, list | tuple):
-        for each in value:
-            yield from _pairs(name, each)
+    elif isinstance(value, str | bytes | os.PathLike):
+        yield f"{name}={os.fsdecode(value)}"
     elif isinstance(value, datetime.timedelta):
         yield f"{name}={value // datetime.timedelta(microseconds=1)}us"
-    elif isinstance(value, int | float) and name.rpartition(".")[2] == "timeout":
-        # Seconds, as in a request's `timeout`.
-        yield from _pairs(name, datetime.timedelta(seconds=value))
-    elif isinstance(value, bytes):
-        yield f"{name}={value.decode()}"
+    elif isinstance(value, numbers.Real) and not isinstance(value, bool):
+        # After `:=`, the library reads a duration's number as seconds.
+        digits = str(value) if isinstance(value, numbers.Integral) else f"{float(value):f}".rstrip("0").rstrip(".")
+        yield f"{name}:={'none' if value == math.inf else digits}"
+    elif isinstance(value, Iterable) and getattr(value, "ndim", None) != 0:
+        for each in value:
+            yield from _pairs(name, each)
     elif value is not None:
         yield f"{name}={value}"
 

@@ -61,7 +61,7 @@ class EngineCache:
     def close(self) -> None:
         flush = self.submit(lambda _: self.kv.flush(timeout=_FLUSH_SECONDS), [None])
         flush.results()
-        self.kv.runtime.close()
+        self.kv.runtime.close(cancel=True)
 
 
 class Batch:

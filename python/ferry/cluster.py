@@ -3,7 +3,7 @@
 import math
 from typing import Literal, NamedTuple, Self, Unpack
 
-from ._convert import c_options, c_text, text_from
+from ._convert import Duration, c_options, c_text, seconds, text_from
 from .binding import ffi, lib
 from .errors import Status
 from .request import Request, Settings
@@ -17,8 +17,12 @@ def _sized(text: str) -> tuple[bytes, int]:
     return (encoded := text.encode()), len(encoded)
 
 
+def _ttl_ms(ttl: Duration | None) -> int:
+    return 0 if (limit := seconds("ttl", ttl)) == math.inf else math.ceil(limit * 1000)
+
+
 class Cluster(Service):
-    """A client of http://, https:// or etcd://. TTLs are in seconds."""
+    """A client of http://, https:// or etcd://."""
 
     _kind = "ferry_cluster"
 
@@ -37,12 +41,15 @@ class Cluster(Service):
         return text_from(lib.ferry_cluster_url, self._c)
 
     def set(
-        self, key: str, value: str, ttl: float = 0, *, create_only: bool = False, **settings: Unpack[Settings]
+        self,
+        key: str,
+        value: str,
+        ttl: Duration | None = None,
+        *,
+        create_only: bool = False,
+        **settings: Unpack[Settings],
     ) -> Request:
-        arguments, flags = (
-            (*_sized(key), *_sized(value), math.ceil(ttl * 1000)),
-            create_only * lib.FERRY_FLAG_CREATE_ONLY,
-        )
+        arguments, flags = (*_sized(key), *_sized(value), _ttl_ms(ttl)), create_only * lib.FERRY_FLAG_CREATE_ONLY
         return Request(lib.ferry_cluster_set, self, *arguments, flags=flags, **settings)
 
     def get(self, key: str, **settings: Unpack[Settings]) -> Request:
@@ -55,8 +62,8 @@ class Cluster(Service):
     def delete(self, key: str, **settings: Unpack[Settings]) -> Request:
         return Request(lib.ferry_cluster_delete, self, *_sized(key), **settings)
 
-    def expire(self, key: str, ttl: float, **settings: Unpack[Settings]) -> Request:
-        return Request(lib.ferry_cluster_expire, self, *_sized(key), math.ceil(ttl * 1000), **settings)
+    def expire(self, key: str, ttl: Duration | None, **settings: Unpack[Settings]) -> Request:
+        return Request(lib.ferry_cluster_expire, self, *_sized(key), _ttl_ms(ttl), **settings)
 
 
 class Watch(Handle):

@@ -23,8 +23,8 @@ from torch.distributed.checkpoint.planner import LoadPlan, LoadPlanner, SavePlan
 from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 
+from ._convert import Duration, c_options, c_text, seconds, text_from
 from ._convert import StrPath as Path
-from ._convert import c_options, c_text, text_from
 from .binding import lib
 from .buffers import Buffer
 from .errors import ConflictError, FerryError, Status, check, error_for
@@ -70,9 +70,9 @@ class FerryFileSystem(filesystem.FileSystemBase):
     def create_stream(self, path: Path, mode: str) -> Iterator[io.IOBase]:
         if mode == "wb":
             with self._open_writer(path) as writer:
-                yield _KeptOpen(writer)
+                yield writer
         elif mode == "rb":
-            with io.BufferedReader(self.handle.reader(self._inside(path))) as reader:
+            with self.handle.reader(self._inside(path)) as reader:
                 yield reader
         else:
             raise ValueError(f"the mode is {mode!r}, but must be 'rb' or 'wb'")
@@ -114,22 +114,6 @@ class FerryFileSystem(filesystem.FileSystemBase):
     @classmethod
     def validate_checkpoint_id(cls, checkpoint_id: Path) -> bool:
         return lib.ferry_checkpoint_validate_id(c_text(checkpoint_id)) == Status.OK
-
-
-class _KeptOpen(io.RawIOBase):
-    """PyTorch closes a stream when it has written it, which would abort a Writer."""
-
-    def __init__(self, writer: Writer):
-        self._writer = writer
-
-    def writable(self) -> bool:
-        return True
-
-    def write(self, data: Any) -> int:
-        return self._writer.write(data)
-
-    def tell(self) -> int:
-        return self._writer.tell()
 
 
 class _FencedFileSystem(FerryFileSystem):
@@ -220,10 +204,10 @@ def _warning_of_leftovers() -> Iterator[None]:
         warnings.warn(f"shards that no checkpoint uses remain: {error}", stacklevel=3)
 
 
-def prune(path: Path, options: Options | None = None, older_than: float = 86_400) -> list[str]:
+def prune(path: Path, options: Options | None = None, older_than: Duration = 86_400) -> list[str]:
     """Removes the shards of saves that died, and returns their names.
 
-    A shard goes if no metadata names it, and it is older than `older_than` seconds or than the checkpoint's metadata. A
+    A shard goes if no metadata names it, and it is older than `older_than` or than the checkpoint's metadata. A
     FerryWriter that began before that metadata was written can no longer finish, so a save that can is never touched.
     """
     fs = FerryFileSystem(options)
@@ -233,7 +217,7 @@ def prune(path: Path, options: Options | None = None, older_than: float = 86_400
         raise ValueError(f"{path} has metadata besides its own, such as {others[0]}, whose shards cannot be told apart")
     # Read after the listing, so that it names the shards of any save that has finished since.
     used = _shards_named_by(fs, ".metadata")
-    limit = max(times.get(".metadata", 0), (time.time() - older_than) * 1000)
+    limit = max(times.get(".metadata", 0), (time.time() - seconds("older_than", older_than)) * 1000)
     dead = sorted(name for name, at in times.items() if name.endswith(".distcp") and name not in used and at < limit)
     _remove(fs, dead)
     return dead
@@ -267,7 +251,7 @@ def _shards_named_by(fs: FerryFileSystem, name: str) -> set[str]:
     """Anyone who can write to the folder could have made the metadata, so nothing that it names is run."""
     try:
         with fs.handle.reader(name) as reader:
-            data = reader.readall()
+            data = reader.read()
     except FileNotFoundError:
         return set()
     try:

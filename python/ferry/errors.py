@@ -1,7 +1,9 @@
 """Statuses, and an exception for each that callers act on."""
 
 import builtins
+import concurrent.futures
 import enum
+import errno
 
 from .binding import ffi, lib
 
@@ -34,11 +36,15 @@ class FerryError(OSError):
 
 
 class NotFoundError(FerryError, FileNotFoundError):
-    status = Status.NOT_FOUND
+    status, errno = Status.NOT_FOUND, errno.ENOENT
 
 
 class TimeoutError(FerryError, builtins.TimeoutError):
-    status = Status.TIMEOUT
+    status, errno = Status.TIMEOUT, errno.ETIMEDOUT
+
+
+class CancelledError(FerryError, concurrent.futures.CancelledError):
+    status, errno = Status.CANCELLED, errno.ECANCELED
 
 
 class BusyError(FerryError):
@@ -46,11 +52,11 @@ class BusyError(FerryError):
 
 
 class InvalidError(FerryError, ValueError):
-    status = Status.INVALID
+    status, errno = Status.INVALID, errno.EINVAL
 
 
 class DeniedError(FerryError, PermissionError):
-    status = Status.DENIED
+    status, errno = Status.DENIED, errno.EACCES
 
 
 class UnavailableError(FerryError, ConnectionError):
@@ -76,5 +82,5 @@ def error_for(status: Status, message: str) -> FerryError:
 
 def check(status: int) -> None:
     """Raises what this thread's last call reported."""
-    if status != Status.OK:
+    if status:
         raise error_for(Status(status), ffi.string(lib.ferry_last_error()).decode(errors="replace"))

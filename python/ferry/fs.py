@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import Any, Unpack
 
-from ._convert import StrPath, c_options, c_text, text_from
+from ._convert import StrPath, c_options, c_text, c_url, text_from
 from .binding import NULL, ffi, lib
 from .buffers import Borrowed, Buffer
 from .request import Entry, Request, Settings, pages, split_settings
@@ -17,7 +17,7 @@ class Fs(Service):
     _kind = "ferry_fs"
 
     def __init__(self, url: StrPath, *, runtime: Runtime | None = None, **options: object):
-        self._open(lib.ferry_fs_open, c_text(url), runtime, options)
+        self._open(lib.ferry_fs_open, c_url(url), runtime, options)
 
     def stat(self, path: str, **settings: Unpack[Settings]) -> Request:
         """The request's one entry has the file's size, version and time."""
@@ -53,7 +53,9 @@ class Fs(Service):
 
     def copy(self, path: str, target: "Fs", new_path: str, **settings: Unpack[Settings]) -> Request:
         """To any filesystem, with the file's checksums."""
-        return Request(lib.ferry_fs_copy, self, c_text(path), target._c, c_text(new_path), **settings)
+        request = Request(lib.ferry_fs_copy, self, c_text(path), target._c, c_text(new_path), **settings)
+        request._work.handles += (target,)
+        return request
 
     def list(self, folder: str = "", *, recursive: bool = False, **settings: Unpack[Settings]) -> Iterator[Entry]:
         """Waits for each page in turn."""
@@ -63,9 +65,9 @@ class Fs(Service):
         )
 
     def reader(self, path: str, **options: Any) -> Reader:
-        return Reader(self._call(lib.ferry_reader_open, [c_text(path)], options).check(), self)
+        return Reader(self, path, options)
 
-    def writer(self, path: str, **options: object) -> Writer:
+    def writer(self, path: str, **options: Any) -> Writer:
         return Writer(self, path, options)
 
     def download(self, folder: str, directory: StrPath, **options: Any) -> Request:

@@ -3,11 +3,12 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Unpack, overload
 
-from ._convert import StrPath, c_options, c_text
+from ._convert import StrPath, c_options, c_text, c_url
 from .binding import NULL, ffi, lib
 from .buffers import Borrowed, Buffer
+from .errors import FerryError, Status
 from .request import Entry, Request, Settings, pages
-from .runtime import Handle, Runtime, Service
+from .runtime import Handle, Runtime, Service, logger
 
 Items = Mapping[str, Buffer] | Iterable[tuple[str, Buffer]]
 
@@ -18,7 +19,7 @@ class Kv(Service):
     _kind = "ferry_kv"
 
     def __init__(self, url: StrPath, *, runtime: Runtime | None = None, **options: object):
-        self._open(lib.ferry_kv_open, c_text(url), runtime, options)
+        self._open(lib.ferry_kv_open, c_url(url), runtime, options)
 
     def get(
         self,
@@ -61,7 +62,7 @@ class Kv(Service):
         return self._batch(lib.ferry_kv_delete, _without_buffers(keys), 0, settings)
 
     def flush(self, **settings: Unpack[Settings]) -> Request:
-        """With write="behind", completes when the puts before it have reached the last store. Flush before closing."""
+        """With write="behind", completes when the puts before it have reached the last store."""
         return Request(lib.ferry_kv_flush, self, **settings)
 
     def ping(self, **settings: Unpack[Settings]) -> Request:
@@ -71,10 +72,22 @@ class Kv(Service):
         """Waits for each page in turn."""
         return pages(lambda token: Request(lib.ferry_kv_list, self, c_text(prefix), c_text(token), **settings))
 
+    def _finish_writes(self) -> None:
+        super()._finish_writes()
+        if not self._has_written:
+            return
+        try:
+            flush = self.flush()
+            flush._work.is_unread = self._has_written = False
+            flush.check()
+        except FerryError as error:
+            if error.status not in (Status.CLOSED, Status.FORKED, Status.WOULD_DEADLOCK):
+                logger.error("some puts have not reached the last store: %s", error)
+
     def _batch(self, function: Any, items: Items, flags: int, settings: Settings) -> Request:
         borrowed, rows = Borrowed(writable=function == lib.ferry_kv_get), []
         for key, buffer in items.items() if isinstance(items, Mapping) else items:
-            name = ffi.from_buffer(key.encode())
+            name = ffi.from_buffer(str.encode(key))
             rows.append((name, len(name), *((NULL, 0) if buffer is _NO_BUFFER else borrowed.spans(buffer))))
         array = ffi.new("ferry_item[]", rows)
         return Request(function, self, array, len(rows), borrowed=borrowed, flags=flags, **settings)

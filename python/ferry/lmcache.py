@@ -78,7 +78,7 @@ class FerryConnector:
                     self._finished.append((number, verb, batch))
                     os.eventfd_write(self._event, 1)
 
-            batch.request.add_done_callback(finish) if batch.request else finish()
+            batch.request.add_done_callback(finish) if batch.request is not None else finish()
         return number
 
 

@@ -2,27 +2,30 @@
 
 import asyncio
 import contextlib
+import itertools
 import math
-import time
+import sys
 from collections.abc import Callable, Coroutine, Generator
 from concurrent.futures import Future
-from typing import Any, NamedTuple, Self, TypedDict, Unpack
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Self, TypedDict, Unpack
 
-from ._convert import c_user, forget, user_value
+from ._convert import Duration, c_user, forget, seconds, user_value
+from ._work import WRITES, Work
 from .binding import NULL, ffi, lib
 from .buffers import Borrowed
-from .errors import FerryError, Status, check, error_for
+from .errors import FerryError, Status, TimeoutError, check, error_for
 
-# Python handles a signal only between calls, so a wait is made of short ones.
-_WAIT_STEP_MS = 50
 _NO_TIMEOUT = 2**32 - 1
+# Calling an enum is slow.
+_STATUSES = {status.value: status for status in Status}
+_REFUSED_WAITS = Status.WOULD_DEADLOCK, Status.FORKED
 
 
 class Settings(TypedDict, total=False):
     """What every call that makes a request takes."""
 
-    #: In seconds, in place of the handle's. None means no limit.
-    timeout: float | None
+    #: In place of the handle's. None means no limit.
+    timeout: Duration | None
     #: 1 to 100, and lower runs first.
     priority: int
     #: The CUDA stream whose queued work comes first. It defaults to PyTorch's current one, or to the array's.
@@ -52,13 +55,14 @@ def split_settings(options: dict[str, Any]) -> Any:
 
 
 def _c_submit(flags: int, streams: set[int], settings: Settings) -> Any:
+    if not (flags or streams or settings):
+        return NULL
     if unknown := settings.keys() - Settings.__annotations__.keys():
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
     submit = ffi.new("ferry_submit *", {"struct_size": ffi.sizeof("ferry_submit"), "flags": flags})
     submit.priority = settings.get("priority", 0)
     if "timeout" in settings:
-        seconds = settings["timeout"]
-        submit.timeout_ms = _NO_TIMEOUT if seconds is None else max(1, math.ceil(min(seconds * 1000, _NO_TIMEOUT)))
+        submit.timeout_ms = max(1, math.ceil(min(seconds("timeout", settings["timeout"]) * 1000, _NO_TIMEOUT)))
     if (stream := settings.get("stream")) is not None:
         streams = {getattr(stream, "cuda_stream", stream)}
     if len(streams) > 1:
@@ -76,11 +80,11 @@ def _call_once(user: Any, _request: Any) -> None:
 
 
 _ON_DONE = ffi.callback("ferry_done_fn", _call_once)
-# What each request uses. Held by the request itself, it would be finalized along with one that is in a cycle.
-_in_use: dict[object, object] = {}
+_FUTURE_FIELDS = vars(Future()).keys()
+_ENDED = Work((), None, is_write=False)
 
 
-class Request(Coroutine[Any, None, "Request"]):
+class Request(Future["Request"], Coroutine[Any, None, "Request"]):
     """It keeps its buffers and its handle alive until it completes, even if nothing refers to it.
 
     Its results wait for completion. `await request` waits too, and gives the request.
@@ -90,7 +94,7 @@ class Request(Coroutine[Any, None, "Request"]):
     """
 
     _c: Any = NULL
-    _token: object = None
+    _work: Work
 
     def __init__(
         self,
@@ -102,84 +106,122 @@ class Request(Coroutine[Any, None, "Request"]):
         **settings: Unpack[Settings],
     ):
         submit, out = _c_submit(flags, borrowed.streams if borrowed else set(), settings), ffi.new("ferry_request **")
-        self._token = object()
-        _in_use[self._token] = handle, borrowed
-        self._futures: dict[str, Future[None]] = {}
+        work = self._work = Work((handle,), borrowed, function in WRITES)
         self._waits: dict[object, Generator[Any, None, Request]] = {}
         self._fills_buffers = borrowed is not None and borrowed.writable
         try:
             check(function(handle._c, *arguments, submit, out))
         finally:
             # Also if Ctrl-C comes just after the call.
-            self._c = out[0]
+            self._c = work.c = ffi.gc(out[0], lib.ferry_request_release)
+        if work.is_write:
+            handle._has_written = True
 
     def __del__(self) -> None:
-        token = self._token
+        if (work := vars(self).get("_work")) is None:
+            return
         if self._c and not self.done():
-            self._on_done(lambda: _in_use.pop(token, None))
+            self._on_done(work.end)
         else:
-            _in_use.pop(token, None)
-        request, self._c = self._c, NULL
-        lib.ferry_request_release(request)
+            work.end()
+        # Another finalizer in the same cycle may still use this.
+        self._c, self._work = NULL, _ENDED
+
+    def __bool__(self) -> bool:
+        # concurrent.futures.wait tests a failed future for truth.
+        if sys._getframe(1).f_globals.get("__name__") == Future.__module__:
+            return True
+        raise TypeError("a request is neither true nor false: look at its ok_prefix or statuses, or call check()")
+
+    def __repr__(self) -> str:
+        return f"<ferry.Request {Status(self._work.wait(0)).name}>"
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a request cannot be copied or sent to another process: send its results")
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            """A Future's state is made at its first use, since keeping it takes a callback."""
+            if name not in _FUTURE_FIELDS:
+                return object.__getattribute__(self, name)
+            fresh = vars(Future())
+            kept = [vars(self).setdefault(field, value) is value for field, value in fresh.items()]
+            if kept[0]:
+                self._on_done(self._finish)
+            return vars(self)[name]
 
     def _on_done(self, function: Callable[[], object]) -> None:
         user = c_user(function)
         if lib.ferry_request_on_done(self._c, _ON_DONE, user) != Status.PENDING:
             _call_once(user, NULL)
 
+    def _finish(self) -> None:
+        self._work.let_go()
+        if error := self._work.failure():
+            self.set_exception(error)
+        else:
+            # As its own result, the request would be in a cycle.
+            self.set_result(None)  # type: ignore[arg-type]
+
     def done(self) -> bool:
         return bool(lib.ferry_request_done(self._c))
 
-    def cancel(self) -> None:
-        """Only asks. The buffers are in use until it completes."""
-        lib.ferry_request_cancel(self._c)
+    def running(self) -> bool:
+        return not self.done()
 
-    def wait(self, timeout: float | None = None) -> Status:
-        """The outcome, or PENDING after `timeout` seconds. Ctrl-C ends the wait, and not the request."""
-        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
-        while True:
-            left_ms = max(0, (deadline - time.monotonic()) * 1000)
-            status = Status(lib.ferry_request_wait(self._c, math.ceil(min(left_ms, _WAIT_STEP_MS))))
-            if status in (Status.WOULD_DEADLOCK, Status.FORKED):
-                check(status)
-            if status != Status.PENDING:
-                _in_use.pop(self._token, None)
-            if status != Status.PENDING or left_ms <= _WAIT_STEP_MS:
-                return status
+    def cancel(self) -> bool:
+        """Only asks, and says whether it was still running. The buffers are in use until it completes."""
+        if is_running := self.running():
+            self._work.is_unread = False
+            lib.ferry_request_cancel(self._c)
+        return is_running
 
-    def check(self) -> Self:
-        """Waits, and raises the error of the first item that failed. Once it raises, no buffer is written to."""
+    def cancelled(self) -> bool:
+        return self.done() and self._work.wait(0) == Status.CANCELLED
+
+    def wait(self, timeout: Duration | None = None) -> Status:
+        """The outcome, or PENDING after `timeout`. Ctrl-C ends the wait, and not the request."""
+        work = self._work
+        status = _STATUSES[work.wait(math.inf if timeout is None else seconds("timeout", timeout))]
+        if status in _REFUSED_WAITS:
+            check(status)
+        if status != lib.FERRY_PENDING:
+            work.is_unread = False
+            work.let_go()
+        return status
+
+    def exception(self, timeout: Duration | None = None) -> FerryError | None:
+        """The error of the first item that failed. After `timeout` it raises TimeoutError, and the request goes on."""
         try:
-            outcome = self.wait()
+            outcome = self.wait(timeout)
         except BaseException as error:
             if self._fills_buffers and not isinstance(error, FerryError):
                 self.close()
             raise
-        if outcome != Status.OK:
-            failures = zip(self.statuses, self.errors, strict=True)
-            raise error_for(*next((failure for failure in failures if failure[0] != Status.OK), (outcome, "")))
-        return self
+        if outcome == lib.FERRY_PENDING:
+            raise TimeoutError("the request is still running")
+        return None if outcome == lib.FERRY_OK else self._work.failure() or error_for(outcome, "")
 
-    def add_done_callback(self, function: Callable[[Self], object]) -> None:
-        """Calls `function` on one of Ferry's threads, where it must not wait, or at once if the request is complete."""
-        own = Future[None]()
-        future = self._futures.setdefault("done", own)
+    def result(self, timeout: Duration | None = None) -> Self:
+        """As `check`, with a limit on the wait."""
+        if (error := self.exception(timeout)) is None:
+            return self
+        try:
+            raise error
+        finally:
+            # Its traceback holds this frame.
+            del error
 
-        def finish() -> None:
-            # A future keeps its callbacks, which would hold the request in a cycle.
-            self._futures.clear()
-            _in_use.pop(self._token, None)
-            own.set_result(None)
-
-        if future is own:
-            self._on_done(finish)
-        future.add_done_callback(lambda _: function(self))
+    def check(self) -> Self:
+        """Waits, and raises the error of the first item that failed. Once it raises, no buffer is written to."""
+        return self.result()
 
     def __await__(self) -> Generator[Any, None, Self]:
         """A task that is cancelled cancels the request, and ends once the buffers are free."""
         loop, finished = asyncio.get_running_loop(), asyncio.Event()
 
-        def wake(_: Self) -> None:
+        def wake(_: object) -> None:
             # The loop may have been closed.
             with contextlib.suppress(RuntimeError):
                 loop.call_soon_threadsafe(finished.set)
@@ -219,11 +261,11 @@ class Request(Coroutine[Any, None, "Request"]):
 
     def _each(self, function: Any) -> list[Any]:
         self.wait()
-        return [function(self._c, index) for index in range(lib.ferry_request_item_count(self._c))]
+        return list(map(function, itertools.repeat(self._c), range(lib.ferry_request_item_count(self._c))))
 
     @property
     def statuses(self) -> list[Status]:
-        return list(map(Status, self._each(lib.ferry_request_item_status)))
+        return [_STATUSES[status] for status in self._each(lib.ferry_request_item_status)]
 
     @property
     def sizes(self) -> list[int]:

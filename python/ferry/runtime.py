@@ -1,18 +1,21 @@
 """Ferry's threads, the handles that use them, and their end at exit."""
 
+import asyncio
 import atexit
+import contextlib
 import logging
 import os
 import queue
+import sys
 import threading
 import weakref
 from typing import Any, Self
 
+from . import _work
 from ._convert import c_options, text_from
+from ._work import logger as logger
 from .binding import NULL, ffi, lib
 from .errors import Status, check, error_for
-
-logger = logging.getLogger("ferry")
 
 _LEVELS = {
     lib.FERRY_LOG_ERROR: logging.ERROR,
@@ -23,24 +26,46 @@ _LEVELS = {
 
 
 class Handle:
-    """Owns a handle of the C type `_kind`. Closing cancels its requests, and returns when their buffers are free."""
+    """Owns a handle of the C type `_kind`."""
 
     _kind: str
     _c: Any = None
+    _has_written = False
 
     def __init__(self, function: Any, *arguments: Any, parent: object = None):
         out = ffi.new(f"{self._kind} **")
         check(function(*arguments, out))
         self._c, self._parent = out[0], parent
 
-    def close(self) -> None:
+    def close(self, *, cancel: bool = False) -> None:
+        """Waits for the writes under way, unless `cancel` is set. Then it cancels the rest, and frees their buffers."""
+        try:
+            if not cancel:
+                self._finish_writes()
+        finally:
+            self._close()
+
+    def _finish_writes(self) -> None:
+        _work.wait_for_writes(self)
+
+    def _close(self) -> None:
         getattr(lib, f"{self._kind}_close")(self._c)
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        self.close(cancel=not isinstance(error, SystemExit | None))
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        try:
+            await asyncio.to_thread(self.__exit__, None, error, None)
+        except asyncio.CancelledError:
+            self.close(cancel=True)
+            raise
 
     def __del__(self) -> None:
         # Another finalizer in the same cycle may still use this.
@@ -53,7 +78,10 @@ class Handle:
 
 
 class Runtime(Handle):
-    """The threads and budgets that handles share. A handle that is given none uses the process's default one."""
+    """The threads and budgets that handles share. A handle that is given none uses the process's default one.
+
+    Closing it closes every handle that was opened on it.
+    """
 
     _kind = "ferry_runtime"
 
@@ -62,6 +90,7 @@ class Runtime(Handle):
         super().__init__(lib.ferry_runtime_new, c_options(options))
         # Its C handle has no close but the release, which must be the last call.
         self._lock, self._pid = threading.RLock(), os.getpid()
+        self._services = weakref.WeakValueDictionary[int, Service]()
         _process.runtimes.add(self)
 
     @staticmethod
@@ -75,8 +104,12 @@ class Runtime(Handle):
         """In Prometheus's text format."""
         return text_from(self._call, lib.ferry_runtime_metrics)
 
-    def close(self) -> None:
-        """Also closes every handle that was opened on it."""
+    def _finish_writes(self) -> None:
+        for reference in self._services.valuerefs():
+            if (service := reference()) is not None:
+                service._finish_writes()
+
+    def _close(self) -> None:
         if self._pid == os.getpid():
             with self._lock:
                 handle, self._c = self._c, NULL
@@ -97,6 +130,7 @@ class Service(Handle):
     def _open(self, function: Any, url: Any, runtime: Runtime | None, options: dict[str, object]) -> None:
         self.runtime = runtime or Runtime.default()
         super().__init__(self.runtime._call, function, url, c_options(options))
+        self.runtime._services[id(self)] = self
 
 
 class _Process:
@@ -133,11 +167,20 @@ def _after_fork() -> None:
     _process = _Process()
 
 
+def _finish_writes() -> None:
+    """Unless the program is ending in an exception. Ctrl-C ends the wait."""
+    if hasattr(sys, "ps1") or not hasattr(sys, "last_value"):
+        for runtime in list(_process.runtimes):
+            runtime._finish_writes()
+
+
 @atexit.register
 def _stop() -> None:
     """No thread of Ferry's may call Python, or write to its memory, once the interpreter is being torn down."""
     for runtime in list(_process.runtimes):
-        runtime.close()
+        runtime.close(cancel=True)
+    for work in list(_work.alive):
+        work.end()
     if _process.log_writer.ident:
         lib.ferry_set_log(0, NULL, NULL, NULL)
         _process.log.put(None)
@@ -147,3 +190,7 @@ def _stop() -> None:
 _ON_LOG = ffi.callback("ferry_log_fn", _log)
 _process = _Process()
 os.register_at_fork(after_in_child=_after_fork)
+atexit.register(_finish_writes)
+# As concurrent.futures does, since a child of multiprocessing runs these functions and not atexit's.
+with contextlib.suppress(AttributeError, RuntimeError):
+    threading._register_atexit(_finish_writes)  # type: ignore[attr-defined]

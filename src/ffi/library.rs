@@ -2,11 +2,11 @@
 
 use std::ffi::{c_char, c_void};
 
-use super::guard;
 use super::host::{self, UserData};
 use super::types::{ferry_destroy_fn, ferry_status};
+use super::{convert, guard};
 use crate::runtime::codes::{FERRY_LOG_DEBUG, FERRY_LOG_ERROR};
-use crate::runtime::{Error, Status, logger};
+use crate::runtime::{Error, Options, Status, logger};
 
 /// The ABI that this header describes. A library with the same major and at least this minor can serve it.
 pub const FERRY_ABI_MAJOR: u32 = 1;
@@ -39,6 +39,18 @@ pub extern "C" fn ferry_last_error() -> *const c_char {
 #[unsafe(no_mangle)]
 pub extern "C" fn ferry_status_name(status: ferry_status) -> *const c_char {
     Status::from_code(status).map_or(c"UNKNOWN", Status::c_name).as_ptr()
+}
+
+/// Reads a duration in any form that an option takes, such as "1.5s". "none" gives UINT64_MAX.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ferry_duration_parse(text: *const c_char, microseconds: *mut u64) -> ferry_status {
+    // SAFETY: the header's rules.
+    guard::call(|| unsafe {
+        let option = format!("duration={}", convert::text(text, "text")?);
+        let limit = Options::parse("duration", [&*option])?.limit("duration", None)?;
+        convert::write_optional(microseconds, limit.map_or(u64::MAX, |limit| limit.as_micros() as u64));
+        Ok(())
+    })
 }
 
 /// Sends the process's log records, up to `max_level`, to `on_log`; NULL stops that. It returns after the last call of

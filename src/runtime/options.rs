@@ -108,6 +108,8 @@ impl Options {
         expected: &str,
         parse: impl Fn(&str) -> Option<T>,
     ) -> Result<T> {
+        let is_number = self.given.iter().any(|setting| setting.name == name && setting.is_number);
+        let parse = |text: &str| parse(text).or_else(|| is_number.then(|| parse(&format!("{text}s")))?);
         self.take(name, shown_default).iter().try_fold(default, |_, text| {
             let fault =
                 |why| Error::option(name, format_args!("is '{text}', but {why}")).about(&format!("{name}={text}"));

@@ -10,11 +10,15 @@ pub struct Setting {
     pub value: String,
     /// The file and line that it came from, unless it was given directly.
     pub place: Option<String>,
+    /// It was given as `name:=value`: a number of the caller's language, which for a duration means seconds.
+    pub is_number: bool,
 }
 
 impl Setting {
     pub fn parse(pair: &str, place: Option<String>) -> Option<Self> {
-        pair.split_once('=').map(|(name, value)| Self { name: name.trim().to_owned(), value: value.to_owned(), place })
+        let (name, value) = pair.split_once('=')?;
+        let is_number = name.ends_with(':');
+        Some(Self { name: name.trim_end_matches(':').trim().to_owned(), value: value.to_owned(), place, is_number })
     }
 }
 
@@ -41,7 +45,7 @@ fn read(path: &str) -> Result<Vec<Setting>, String> {
         let place = format!("{path}, line {number}");
         // The line is not repeated, because it may be a secret.
         let (name, value) = parse(line).map_err(|why| format!("{place}: {why}"))?;
-        Ok(Setting { name: name.to_owned(), value: value.to_owned(), place: Some(place) })
+        Ok(Setting { name: name.to_owned(), value: value.to_owned(), place: Some(place), is_number: false })
     };
     lines.filter(|(_, line)| !line.is_empty() && !line.starts_with('#')).map(setting).collect()
 }

@@ -1,21 +1,24 @@
 """Ctrl-C, exit and multiprocessing, each in an interpreter of its own."""
 
+import re
 import sys
 
 import pytest
 
+import ferry
 from support import PACKAGE
+from support.fs import read_tree, write_tree
 from support.processes import run
 
 
 @pytest.fixture
 def program(slow, tmp_path):
-    def run_program(source, code=0):
+    def run_program(source, code=0, stderr=r"\A\Z"):
         head = f"import ferry\nFOLDER = {str(tmp_path)!r}\n"
         head += f"def slow(): return ferry.Kv({slow.url!r}, endpoint={slow.endpoint!r}, region='r', timeout='10m')\n"
         (path := tmp_path / "program.py").write_text(head + source)
         done = run(sys.executable, "-X", "dev", path, env={"PYTHONPATH": PACKAGE}, code=code)
-        assert done.stderr == ""
+        assert re.search(stderr, done.stderr), done.stderr
         return done.stdout
 
     return run_program
@@ -46,6 +49,7 @@ for request in kv.get({"a": bytearray(4)}), kv.put({"b": b"kept"}):
         request.check()
     except KeyboardInterrupt:
         print(request.wait(0).name)
+        request.cancel()
 """
     assert program(source) == "CANCELLED\nPENDING\n"
 
@@ -58,7 +62,7 @@ def churn():
     started.set()
     try:
         while True:
-            kv.put({"a": room}).add_done_callback(lambda _: None)
+            kv.put({"a": room}).add_done_callback(ferry.Request.wait)
             kv.get({"a": bytearray(1 << 16)}).wait()
     except ferry.FerryError:
         pass
@@ -70,7 +74,7 @@ slow().get({"kept": bytearray(1 << 20)}).add_done_callback(lambda request: print
 sys.exit(3)
 """
     for _ in range(3):
-        assert program(source, code=3) == "CANCELLED\n"
+        assert program(source, code=3, stderr=r"\A(.*never read: CANCELLED.*\n)?\Z") == "CANCELLED\n"
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
@@ -119,11 +123,10 @@ with ferry.ffi._lock:
 
 def test_an_interrupted_read_of_a_buffered_stream_leaves_its_memory_alone(program):
     source = """
-import io
 fs = ferry.Fs("mem://x")
 fs.write("a", bytes(64 << 20)).check()
-stream = io.BufferedReader(fs.reader("a"))
-def interrupted(request):
+stream = fs.reader("a")
+def interrupted(request, timeout=None):
     requests.append(request)
     raise KeyboardInterrupt
 requests, ferry.Request.wait = [], interrupted
@@ -133,3 +136,36 @@ except KeyboardInterrupt:
     print(requests[0].done())
 """
     assert program(source) == "True\n"
+
+
+@pytest.mark.parametrize("ending", ["", "sys.exit()"])
+def test_a_normal_exit_waits_for_writes(program, tmp_path, ending):
+    source = f"""
+import sys
+ferry.Fs(f"{{FOLDER}}/store").upload(f"{{FOLDER}}/tree")
+kv = ferry.Kv(f"file://{{FOLDER}}/kv", write="behind", tier={{"near": "mem://near"}})
+kv.put({{str(key): bytes(1 << 18) for key in range(50)}})
+{ending}
+"""
+    files = write_tree(tmp_path / "tree", {str(name): bytes(1 << 18) for name in range(50)})
+    program(source)
+    assert read_tree(tmp_path / "store") == read_tree(files)
+    assert len(list(ferry.Kv(tmp_path / "kv").list())) == 50
+
+
+def test_a_child_of_multiprocessing_waits_for_its_writes_too(program):
+    source = """
+import multiprocessing
+def put():
+    ferry.Kv(f"file://{FOLDER}/kv").put({str(key): bytes(1 << 18) for key in range(50)})
+(child := multiprocessing.get_context("fork").Process(target=put)).start()
+child.join()
+print(len(list(ferry.Kv(f"file://{FOLDER}/kv").list())))
+"""
+    assert program(source) == "50\n"
+
+
+def test_what_an_exit_loses_is_named(program):
+    source = "kept = ferry.Fs('mem://x').upload(FOLDER + '/missing')"
+    program(source, stderr="never read: NOT_FOUND.*missing")
+    program("slow().put({'a': b'lost'}); raise KeyError", code=1, stderr="KeyError\n.*never read: CANCELLED")

@@ -2,17 +2,23 @@
 
 import asyncio
 import datetime
+import errno
 import gc
+import itertools
 import logging
 import pickle
+import re
 import threading
+from concurrent import futures
+from pathlib import Path
 
+import numpy as np
 import pytest
 
 import ferry
 from ferry import Status
-from ferry._convert import c_options
 from support.abi import lib
+from support.fs import read_tree, write_tree
 from support.processes import eventually
 
 
@@ -72,9 +78,93 @@ def test_timeouts_of_a_wait_and_of_a_request(slow_kv):
     assert request.done()
 
 
-def test_a_handles_timeout_is_in_seconds_too():
-    options = c_options({"timeout": 2.5, "tier": {"ram": {"timeout": 1}}})
-    assert [ferry.ffi.string(options[at]) for at in (0, 1)] == [b"timeout=2500000us", b"tier.ram.timeout=1000000us"]
+@pytest.mark.parametrize("duration", [0.02, np.float32(0.02), "20ms", " 0.02 S", datetime.timedelta(milliseconds=20)])
+def test_a_duration_takes_the_same_forms_everywhere(runtime, slow, slow_kv, tmp_path, duration):
+    hasty = ferry.Kv(slow.url, runtime=runtime, endpoint=slow.endpoint, region="r", timeout=duration)
+    for request in hasty.get({"a": bytearray(4)}), slow_kv.get({"a": bytearray(4)}, timeout=duration):
+        with pytest.raises(TimeoutError, match="within 20ms"):
+            request.check()
+    assert slow_kv.exists(["a"]).wait(duration) == Status.PENDING
+    cache = ferry.Kv(f"cache://{tmp_path}/cache", runtime=runtime, max_bytes=1e6, ttl=duration)
+    cluster = ferry.Cluster.serve("http://127.0.0.1:0", runtime=runtime)
+    cache.put({"a": b"1"}).check(), cluster.set("a", "1", duration).check()
+    eventually(lambda: cache.exists(["a"]).wait() == cluster.get("a").wait() == Status.NOT_FOUND)
+
+
+def test_text_is_never_given_a_unit(runtime, kv):
+    with pytest.raises(ValueError, match="timeout is '5', but"):
+        kv.exists(["a"], timeout="5")
+    with pytest.raises(ValueError, match="timeout is '5', but"):
+        ferry.Kv("mem://x", runtime=runtime, timeout="5")
+    assert kv.ping(timeout="none").wait() == Status.OK
+
+
+def test_paths_and_collections_are_options_too(runtime, tmp_path, monkeypatch):
+    monkeypatch.chdir(write_tree(tmp_path, {"in/a.x": b"", "in/b.y": b"", "in/c.z": b""}))
+    fs = ferry.Fs(Path("store"), runtime=runtime)
+    fs.upload("in", exclude={".x", ".y"}).check()
+    assert list(read_tree(tmp_path / "store")) == ["c.z"]
+
+
+def test_a_request_is_no_truth_value(kv):
+    with pytest.raises(TypeError, match="ok_prefix"):
+        bool(kv.exists(["missing"]))
+
+
+def test_a_request_is_a_future(kv, slow_kv):
+    stuck, put, miss = slow_kv.get({"a": bytearray(4)}), kv.put({"a": b"1"}), kv.exists(["b"])
+    assert set(itertools.islice(futures.as_completed([stuck, put, miss]), 2)) == {put, miss}
+    assert futures.wait([stuck, miss], return_when=futures.FIRST_EXCEPTION) == ({miss}, {stuck})
+    assert (put.result(), put.exception(), miss.exception().errno) == (put, None, errno.ENOENT)
+    with pytest.raises(TimeoutError):
+        stuck.result(timeout=0.01)
+    assert (stuck.running(), stuck.cancel(), put.cancel()) == (True, True, False)
+    with pytest.raises(futures.CancelledError):
+        stuck.result()
+    assert (stuck.cancelled(), put.cancelled(), repr(put)) == (True, False, "<ferry.Request OK>")
+
+    async def main():
+        with pytest.raises(FileNotFoundError):
+            await asyncio.wrap_future(kv.exists(["b"]))
+        return await asyncio.wrap_future(kv.exists(["a"]))
+
+    assert asyncio.run(main()).sizes == [1]
+
+
+@pytest.mark.parametrize("how", ["with", "async with", "close", "runtime"])
+def test_closing_waits_for_writes_and_for_write_behind(runtime, tmp_path, how):
+    kv = ferry.Kv(tmp_path, runtime=runtime, write="behind", tier={"near": "mem://near"})
+    for key in range(50):
+        kv.put({str(key): bytes(1 << 18)})
+
+    async def leave():
+        async with kv:
+            pass
+
+    if how == "with":
+        with kv:
+            pass
+    else:
+        {"async with": lambda: asyncio.run(leave()), "close": kv.close, "runtime": runtime.close}[how]()
+    assert len(list(ferry.Kv(tmp_path).list())) == 50
+
+
+def test_a_copy_keeps_its_target_open(runtime, fs, tmp_path):
+    fs.write("a", bytes(8 << 20)).check()
+    assert fs.copy("a", ferry.Fs(tmp_path / "other", runtime=runtime), "b").check().sizes == [8 << 20]
+
+
+def test_only_a_failed_write_that_nobody_read_is_logged(kv, slow_kv, caplog):
+    kv.put({"a": b"1"}).check()
+    kv.put({"a": b"2"}, create_only=True).wait()
+    kv.exists(["missing"])
+    slow_kv.put({"given up": b""}).cancel()
+    with pytest.raises(KeyError), slow_kv:
+        slow_kv.put({"a": b"cut short"})
+        raise KeyError
+    with kv:
+        kv.put({"a": b"3"}, create_only=True)
+    assert [re.search("never read: (\\w+)", line)[1] for line in caplog.messages] == ["CANCELLED", "CONFLICT"]
 
 
 def test_other_threads_run_during_a_wait(slow, slow_kv):

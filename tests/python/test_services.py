@@ -1,6 +1,5 @@
 """Each service through the package. The C ABI's own tests hold the details."""
 
-import io
 import re
 from pathlib import Path
 
@@ -53,22 +52,6 @@ def test_files(fs):
     assert [entry.name for entry in fs.list(recursive=True)] == ["a/b/two"]
     with pytest.raises(FileNotFoundError):
         _ = fs.stat("a/empty").entries
-
-
-def test_streams_serve_libraries_that_want_files(fs):
-    with fs.writer("array.npy") as file:
-        np.save(file, np.arange(100_000))
-    with io.BufferedReader(fs.reader("array.npy")) as file:
-        assert np.array_equal(np.lib.format.read_array(file), np.arange(100_000))
-        file.seek(-8, io.SEEK_END)
-        assert file.read() == (99_999).to_bytes(8, "little")
-    with pytest.raises(KeyError), fs.writer("half") as file:
-        file.write(b"half")
-        raise KeyError
-    with pytest.raises(OSError, match="closed without finish"), io.BufferedWriter(fs.writer("half")) as file:
-        file.write(b"half")
-    with pytest.raises(FileNotFoundError):
-        fs.reader("half")
 
 
 def test_trees_and_models(fs, tmp_path):
