@@ -18,6 +18,7 @@ mod codes;
 mod option_owners;
 #[path = "../../src/runtime/options_file.rs"]
 mod options_file;
+#[expect(dead_code, reason = "the command uses only some")]
 #[path = "../../src/runtime/text.rs"]
 mod text;
 #[cfg_attr(not(test), expect(dead_code, reason = "the command uses only some"))]

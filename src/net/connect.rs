@@ -13,7 +13,7 @@ use super::Origin;
 use super::dns::{Address, Addresses, PendingReply};
 use super::proxy::{Proxies, Proxy};
 use super::socket::Socket;
-use super::tls::Tls;
+use super::tls::{Bundle, Tls};
 use crate::runtime::units::format_duration;
 use crate::runtime::{Env, Error, Options, Permit, Result};
 
@@ -36,10 +36,10 @@ pub(super) struct Connector {
 }
 
 impl Connector {
-    pub fn new(options: &mut Options, env: &Env, default_ca_bundle: Option<String>) -> Result<Self> {
+    pub fn new(options: &mut Options, env: &Env, default_ca_bundle: Option<Bundle>) -> Result<Self> {
         let parse = |text: &str| text.split(',').map(|address| address.trim().parse().ok()).collect();
         Ok(Self {
-            tls: Arc::new(Tls::new(options.text("ca_bundle").or(default_ca_bundle), None)?),
+            tls: Arc::new(Tls::new(Bundle::from_options(options).or(default_ca_bundle), None, Vec::new())?),
             addresses: options.typed("resolve", Vec::new(), &"none", "IP addresses, separated by commas", parse)?,
             proxies: Proxies::new(options, env)?,
             timeout: connect_timeout(options)?,

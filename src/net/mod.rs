@@ -86,7 +86,7 @@ impl Client {
         runtime: &Shared,
         options: &mut Options,
         env: &Env,
-        default_ca_bundle: Option<String>,
+        default_ca_bundle: Option<tls::Bundle>,
     ) -> Result<Arc<Self>> {
         let connector = Connector::new(options, env, default_ca_bundle)?;
         let (descriptors, stall_timeout) = (runtime.descriptors.clone(), stall_timeout(options)?);

@@ -13,7 +13,7 @@ use tokio::io::{AsyncReadExt, AsyncWrite};
 use super::connect::{Connector, Route};
 use super::socket::Socket;
 use super::stall::StallDetector;
-use super::tls::{Tls, identity};
+use super::tls::{Bundle, Tls, identity};
 use super::{Origin, stall_timeout};
 use crate::runtime::{Error, Options, Permit, Result, Retry, Status};
 
@@ -33,12 +33,16 @@ pub struct TcpTarget {
 }
 
 impl Dialer {
-    pub fn new(is_tls: bool, options: &mut Options) -> Result<Self> {
-        let (ca_bundle, identity) = (options.text("ca_bundle"), identity(options)?);
+    /// A server's certificate may be for its own host, or for any of `entries`: the addresses that the user gave, from
+    /// which the others are learnt.
+    pub fn new(is_tls: bool, entries: &[String], options: &mut Options) -> Result<Self> {
+        let (ca_bundle, identity) = (Bundle::from_options(options), identity(options)?);
         if !is_tls && (ca_bundle.is_some() || identity.is_some()) {
             return Err(Error::invalid("options ca_bundle, cert_file and key_file need a URL whose scheme has TLS"));
         }
-        let connector = Connector::direct(Tls::new(ca_bundle, identity)?, options)?;
+        let hosts = entries.iter().filter_map(|entry| Some(entry.rsplit_once(':')?.0.trim_matches(['[', ']'])));
+        let aliases = hosts.filter(|_| is_tls).filter_map(|host| host.to_owned().try_into().ok()).collect();
+        let connector = Connector::direct(Tls::new(ca_bundle, identity, aliases)?, options)?;
         Ok(Self { connector, is_tls, stall_timeout: stall_timeout(options)? })
     }
 

@@ -56,7 +56,7 @@ pub use self::scope::{Guard, Scope};
 pub use self::semaphore::{Permit, PrioritySemaphore};
 pub use self::single_flight::{Follower, Leader, SingleFlight};
 pub use self::submit::{Callback, Delivery, Launch, Operation, Submit, panic_error};
-pub use self::text::{decode, read_settings};
+pub use self::text::{decode, read_secret, read_settings};
 pub use self::ttl_cache::TtlCache;
 use self::units::{MIB, TIB};
 

@@ -21,3 +21,9 @@ pub fn read_settings(path: &str) -> io::Result<String> {
         Ok(decode(&bytes).into_owned())
     }
 }
+
+/// A password or a token in a file of its own, without the space around it. It blocks.
+pub fn read_secret(path: &str) -> io::Result<String> {
+    let secret = read_settings(path)?.trim().to_owned();
+    if secret.is_empty() { Err(io::Error::new(ErrorKind::InvalidData, "the file is empty")) } else { Ok(secret) }
+}

@@ -192,6 +192,8 @@ def test_a_source_that_fails_is_not_passed_over_and_shows_no_secret(aws, failure
         text = failure()
     assert text.startswith("DENIED") and f"AWS_WEB_IDENTITY_TOKEN_FILE: assuming {ROLE}pod: InvalidIdentity" in text
     assert "first-token" not in "".join([text, *lines])
+    token_file.write_text("\n")
+    assert f"{token_file}: the file is empty" in failure()
     token_file.unlink()
     assert f"{token_file}: No such file" in failure()
     assert aws.issued_to("instance") == 0

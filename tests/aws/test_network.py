@@ -10,6 +10,7 @@ import time
 import pytest
 
 from support.abi import FerryError
+from support.certs import Authority
 from support.minio import DOMAIN
 from support.processes import eventually, free_port
 from support.proxy import Proxy, Reply
@@ -55,7 +56,7 @@ def test_plain_http_goes_to_the_proxy_unless_it_is_excepted(open_kv, setenv, var
         assert [(s.path, s.headers["proxy-authorization"]) for s in server.seen] == [("/bucket/k", None)] * 4
 
 
-def test_tls_is_tunnelled_and_checked_against_the_bundle(minio_tls, open_kv, setenv, aws_file):
+def test_tls_is_tunnelled_and_checked_against_the_bundle(minio_tls, open_kv, setenv, aws_file, tmp_path):
     url, host = f"s3://{minio_tls.new_bucket()}", f"{DOMAIN}:{minio_tls.port}"
     with Proxy(rule=tunnel_to(minio_tls.port)) as proxy:
 
@@ -68,6 +69,8 @@ def test_tls_is_tunnelled_and_checked_against_the_bundle(minio_tls, open_kv, set
         assert [(seen.method, seen.path) for seen in proxy.seen] == [("CONNECT", f"{url[5:]}.{host}")]
         setenv(AWS_CA_BUNDLE=None)
         assert "UnknownIssuer" in put()
+        setenv(REQUESTS_CA_BUNDLE=Authority(tmp_path / "unrelated").bundle)
+        assert "be in REQUESTS_CA_BUNDLE" in put()
         aws_file("config", f"[default]\nca_bundle = {minio_tls.ca_bundle}")
         assert put() == "OK: "
         setenv(HTTPS_PROXY=f"http://me:wrong-password@127.0.0.1:{proxy.port}")

@@ -195,7 +195,7 @@ def test_a_failing_token_service_never_makes_a_file_look_missing(on_mock, tokens
 
 @pytest.mark.parametrize("kind", ["managed", "secret", "workload"])
 def test_azure_gets_a_token_for_each_kind_of_identity(on_mock, mock, tokens, tmp_path, monkeypatch, kind):
-    (tmp_path / "federated").write_text("assertion")
+    (tmp_path / "federated").write_bytes(b"\xef\xbb\xbfassertion\r\n")
     variables, path, form = {
         "managed": ({}, "/metadata/identity/oauth2/token?", {}),
         "secret": ({"CLIENT_SECRET": "s"}, "/t/oauth2/v2.0/token", {"client_secret": "s"}),
@@ -207,6 +207,18 @@ def test_azure_gets_a_token_for_each_kind_of_identity(on_mock, mock, tokens, tmp
         monkeypatch.setenv(f"AZURE_{name}", str(value))
     assert sent_with(on_mock(AZURE_URL), mock) == {"Bearer token-1"}
     assert tokens.seen[0].path.startswith(path) and form.items() <= tokens.forms[0].items()
+
+
+def test_an_empty_token_file_is_named_and_not_sent(on_mock, tokens, tmp_path, monkeypatch):
+    (file := tmp_path / "token").write_text("\n")
+    for name, value in {"FEDERATED_TOKEN_FILE": file, "CLIENT_ID": "c", "TENANT_ID": "t"}.items():
+        monkeypatch.setenv(f"AZURE_{name}", str(value))
+    account = FEDERATION | {"token_url": tokens.endpoint, "credential_source": {"file": str(file)}}
+    (tmp_path / "key.json").write_text(json.dumps(account))
+    for fs in on_mock(AZURE_URL), on_mock("gs://b", credentials_file=tmp_path / "key.json"):
+        request = fs.stat("f")
+        assert request.wait() == "DENIED" and " is empty" in request.errors[0]
+    assert tokens.seen == []
 
 
 def test_azurite_accepts_a_signature_for_what_it_allows(runtime, azurite, container, azure_store, monkeypatch):

@@ -14,9 +14,9 @@ sys.path.insert(0, str(PACKAGE))
 USER_ENV = dict(os.environ)
 
 for name in list(os.environ):
-    if name.startswith(("AWS_", "AZURE_", "GOOGLE_", "CLOUDSDK_", "FERRY_LOG", "REQUESTS_CA")) or name.lower().endswith(
-        "_proxy"
-    ):
+    if name.startswith(
+        ("AWS_", "AZURE_", "GOOGLE_", "CLOUDSDK_", "FERRY_LOG", "FERRY_VALKEY", "REQUESTS_CA")
+    ) or name.lower().endswith("_proxy"):
         del os.environ[name]
 os.environ.update(
     FERRY_LIBRARY=str(LIBRARY),

@@ -20,11 +20,11 @@ class Authority:
         self._key = ec.generate_private_key(ec.SECP256R1())
         self._sign(self.bundle, "Ferry test CA", self._key, x509.BasicConstraints(ca=True, path_length=None))
 
-    def issue(self, common_name: str, *hosts: str) -> tuple[Path, Path]:
-        """A certificate and its key, valid for 127.0.0.1 and for these host names."""
+    def issue(self, common_name: str, *hosts: str, address: str = "127.0.0.1") -> tuple[Path, Path]:
+        """A certificate and its key, valid for the address and for these host names."""
         key = ec.generate_private_key(ec.SECP256R1())
         certificate_file, key_file = self.folder / f"{common_name}.crt", self.folder / f"{common_name}.key"
-        names = [x509.IPAddress(ipaddress.ip_address("127.0.0.1")), *map(x509.DNSName, hosts)]
+        names = [x509.IPAddress(ipaddress.ip_address(address)), *map(x509.DNSName, hosts)]
         self._sign(certificate_file, common_name, key, x509.SubjectAlternativeName(names))
         pem, pkcs8 = serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8
         key_file.write_bytes(key.private_bytes(pem, pkcs8, serialization.NoEncryption()))

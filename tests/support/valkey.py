@@ -46,7 +46,7 @@ class Valkey(Server):
         if authority:
             self.tls_port, (certificate, key) = free_port(), authority.issue(f"valkey-{self.port}")
             settings |= {"tls_port": self.tls_port, "tls_ca_cert_file": authority.bundle}
-            settings |= {"tls_cert_file": certificate, "tls_key_file": key}
+            settings = {"tls_cert_file": certificate, "tls_key_file": key} | settings
         words = [word for name, value in settings.items() for word in (f"--{name.replace('_', '-')}", value)]
         super().__init__([program("server", product), *words], lambda: accepts(self.port))
 
@@ -78,9 +78,9 @@ class Valkey(Server):
 class ValkeyCluster(contextlib.ExitStack):
     """Three primaries, each with a replica if asked. It fails over only when told to, however slow the machine is."""
 
-    def __init__(self, folder, has_replicas=True):
+    def __init__(self, folder, has_replicas=True, **settings):
         super().__init__()
-        settings = {"cluster_enabled": "yes", "cluster_require_full_coverage": "no", "cluster_node_timeout": 600_000}
+        settings |= {"cluster_enabled": "yes", "cluster_require_full_coverage": "no", "cluster_node_timeout": 600_000}
         settings |= {"cluster_allow_replica_migration": "no", "cluster_ping_interval": 100}
         self.nodes, bus_ports = [], [free_port() for _ in range(6 if has_replicas else 3)]
         for number, bus_port in enumerate(bus_ports):

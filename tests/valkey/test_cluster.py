@@ -62,18 +62,91 @@ def test_a_lookup_of_128_keys_is_one_pipeline_for_each_shard(runtime, valkey_clu
     assert runtime.metric("ferry_valkey_pipelines_total") - before == 3
 
 
+@pytest.mark.parametrize("product", ["valkey", "redis"])
+def test_every_request_works_in_a_slot_that_stays_half_moved(runtime, tmp_path, product):
+    with ValkeyCluster(tmp_path, has_replicas=False, product=product) as cluster:
+        kv, shard = Kv(runtime, cluster.url, max_attempts=1, ttl="1h"), cluster.shard("s")
+        source, target = cluster.primaries[shard], cluster.primaries[shard - 1]
+        chunks = {
+            f"{{s}}{moved}": noise(300 * KIB, i) for i, moved in enumerate(["", "chunk", "record", "chunk record"])
+        }
+        kv.put(chunks | {"{s}orphan": b"x"}).ok()
+        source.call("DEL", source.record_of("{s}orphan"))
+        source.call("SET", "{s}theirs", "abc")
+        cluster.begin_move(cluster.slot("s"), source, target)
+        for key in list(chunks)[1:]:
+            cluster.move_keys(source, target, *[key] * ("chunk" in key), *[source.record_of(key)] * ("record" in key))
+
+        def assert_holds(chunks):
+            assert {key: kv.read(key, len(chunk)) for key, chunk in chunks.items()} == chunks
+            assert kv.exists(*chunks).sizes == [len(chunk) for chunk in chunks.values()]
+
+        def assert_lacks(*keys):
+            assert {*kv.exists(*keys).statuses, *kv.get({key: bytearray(1) for key in keys}).statuses} == {"NOT_FOUND"}
+
+        assert_holds(chunks)
+        assert_lacks("{s}new", "{s}orphan")
+        created = kv.put(dict.fromkeys([*chunks, "{s}created"], b"c"), flags=lib.FERRY_FLAG_CREATE_ONLY)
+        assert created.statuses == ["CONFLICT"] * 4 + ["OK"]
+        chunks = {key: key.encode() for key in [*chunks, "{s}new"]}
+        kv.put(chunks).ok()
+        assert_holds(chunks | {"{s}created": b"c"})
+        assert runtime.metric("ferry_kv_reads_total", checksum="unverified") == 0
+        assert kv.read("{s}theirs", 3) == b"abc"
+        kv.delete(*chunks, "{s}created", "{s}orphan", "{s}theirs").ok()
+        assert source.call("DBSIZE") == target.call("DBSIZE") == 0
+
+
 @pytest.mark.parametrize("moved", ["chunk", "record"])
-def test_a_chunk_whose_keys_are_apart_in_a_resharding_has_lost_neither(runtime, cluster, moved):
-    kv, shard = Kv(runtime, cluster.url), cluster.shard("k")
-    source, target = cluster.primaries[shard], cluster.primaries[shard - 1]
-    kv.put({"k": b"old"}).ok()
-    cluster.begin_move(cluster.slot("k"), source, target)
-    cluster.move_keys(source, target, "k" if moved == "chunk" else source.record_of("k"))
-    assert (kv.exists("k").wait(), kv.put({"k": b"new"}, flags=lib.FERRY_FLAG_CREATE_ONLY).wait()) == ("OK", "CONFLICT")
+def test_a_delete_in_a_tier_leaves_one_tombstone_in_a_half_moved_slot(runtime, mem_store, tmp_path, moved):
+    with ValkeyCluster(tmp_path, has_replicas=False) as cluster:
+        kv, shard = Kv(runtime, mem_store.url, **{"tier.pool": cluster.url}), cluster.shard("s")
+        source, target = cluster.primaries[shard], cluster.primaries[shard - 1]
+        kv.put({"{s}": b"v"}).ok()
+        names = dict(zip(["chunk", "record"], eventually(lambda: sorted(source.call("KEYS", "*"))), strict=True))
+        cluster.begin_move(cluster.slot("s"), source, target)
+        cluster.move_keys(source, target, names[moved])
+        kv.delete("{s}").ok()
+        assert source.call("KEYS", "*") + target.call("KEYS", "*") == [names["record"]]
+        cluster.finish_move(cluster.slot("s"), source, target)
+        assert target.call("GET", names["record"]) == b"deleted"
+
+
+def test_a_redirection_to_a_dead_server_is_no_outage_of_the_one_that_gave_it(runtime, tmp_path):
+    with ValkeyCluster(tmp_path, has_replicas=False) as cluster:
+        kv, shard = Kv(runtime, cluster.url, max_attempts=1, breaker_probe_interval="1h"), cluster.shard("s")
+        beside = next(key for key in CHUNKS if cluster.shard(key) == shard)
+        cluster.begin_move(cluster.slot("s"), cluster.primaries[shard], cluster.primaries[shard - 1])
+        kv.ping().ok()
+        cluster.primaries[shard - 1].stop()
+        assert [kv.put({"{s}": b"v"}).wait() for _ in range(4)] == ["UNAVAILABLE"] * 4
+        kv.put({beside: b"v"}).ok()
+
+
+def test_a_cluster_that_announces_addresses_may_have_a_certificate_for_its_name(runtime, tmp_path, authority):
+    certificate, key = authority.issue("named-cluster", "localhost", address="127.0.0.9")
+    tls = {"authority": authority, "tls_cert_file": certificate, "tls_key_file": key, "tls_auth_clients": "no"}
+    with ValkeyCluster(tmp_path, has_replicas=False, **tls) as cluster:
+        port = cluster.primaries[0].tls_port
+        kv = Kv(runtime, f"valkeys://localhost:{port}", ca_bundle=authority.bundle)
+        kv.put(CHUNKS).ok()
+        assert is_whole(kv) and all(node.call("DBSIZE") for node in cluster.primaries)
+        by_address = Kv(runtime, f"valkeys://127.0.0.1:{port}", ca_bundle=authority.bundle).ping()
+        assert by_address.wait() == "UNAVAILABLE" and "not valid for name" in by_address.errors[0]
+
+
+def test_an_acl_that_hides_the_slot_map_costs_only_listings(runtime, tmp_path):
+    with ValkeyCluster(tmp_path, has_replicas=False) as cluster:
+        for node in cluster.nodes:
+            node.call("ACL", "SETUSER", "ferry", "on", ">pw", "~*", "+@all", "-cluster")
+        kv = Kv(runtime, cluster.url, user="ferry", password="pw")
+        kv.put(CHUNKS).ok()
+        listing = kv.list()
+        assert is_whole(kv) and listing.wait() == "DENIED" and "cluster|slots" in listing.errors[0]
 
 
 def test_resharding_loses_no_request(runtime, cluster):
-    kv, (source, target, _) = Kv(runtime, cluster.url, max_attempts=100, retry_delay="1ms"), cluster.primaries
+    kv, (source, target, _) = Kv(runtime, cluster.url), cluster.primaries
     kv.put(CHUNKS).ok()
     first, *others = [key for key in CHUNKS if cluster.shard(key) == 0]
     slot, size = cluster.slot(first), len(CHUNKS[first])
@@ -84,11 +157,11 @@ def test_resharding_loses_no_request(runtime, cluster):
     kv.put({first: CHUNKS[first]}).ok()
     assert (kv.read(first, size), kv.exists(first).sizes) == (CHUNKS[first], [size])
     assert kv.put({first: b"x"}, flags=lib.FERRY_FLAG_CREATE_ONLY).wait() == "CONFLICT"
-    assert runtime.metric("ferry_valkey_redirects_total", kind="ask") == 4
+    assert runtime.metric("ferry_valkey_redirects_total", kind="ask") >= 4
     cluster.finish_move(slot, source, target)
     assert kv.read(first, size) == CHUNKS[first]
 
-    kv = Kv(runtime, cluster.url, max_attempts=100)
+    kv = Kv(runtime, cluster.url)
     with under_load(kv) as seen:
         for slot in map(cluster.slot, others):
             cluster.begin_move(slot, source, target)

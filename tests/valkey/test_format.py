@@ -1,12 +1,16 @@
 """The bare chunk and the record beside it, when a server evicts or another program writes."""
 
 import re
+import time
 
 import pytest
 
 from support.abi import lib
 from support.kv import KIB, MIB, Kv, noise
 from support.processes import eventually
+
+# Ferry's own expiries end in 357.
+THEIR_EXPIRY = ("PXAT", int(time.time() + 3000) * 1000)
 
 
 @pytest.fixture
@@ -24,20 +28,32 @@ def test_the_value_is_bare_and_the_record_has_a_version(kv, valkey):
     assert kv.read("k", 9) == b"123456789"
 
 
-@pytest.mark.parametrize("options", [{}, {"ttl": "1h"}], ids=str)
-def test_a_chunk_that_has_lost_either_key_is_a_miss_and_a_bare_value_is_not(runtime, valkey, options):
-    kv = Kv(runtime, valkey.url, **options)
-    kv.put({"a": b"aaa", "b": b"bbb"}).ok()
+@pytest.mark.parametrize("expiry", [(), THEIR_EXPIRY], ids=["lasting", "expiring"])
+@pytest.mark.parametrize("ttls", ["none none", "1h 1h", "1h none", "1d 1h", "9s none"])
+def test_a_chunk_that_has_lost_either_key_is_a_miss_and_a_bare_value_is_not(runtime, valkey, ttls, expiry):
+    writer, kv = (Kv(runtime, valkey.url, ttl=ttl) for ttl in ttls.split())
+    writer.put({"a": b"aaa", "b": b"bbb"}).ok()
     valkey.call("DEL", "a", valkey.record_of("b"))
     valkey.call("SETRANGE", "b", 0, "x")
-    valkey.call("SET", "theirs", "ccc")
+    valkey.call("SET", "theirs", "ccc", *expiry)
     rooms = {key: bytearray(3) for key in ("a", "b", "theirs")}
-    assert kv.get(rooms).statuses == kv.exists(*rooms).statuses == ["NOT_FOUND", "NOT_FOUND", "OK"]
+    assert Kv(runtime, valkey.url).exists(*rooms).statuses == ["NOT_FOUND", "NOT_FOUND", "OK"]
     assert (kv.get(rooms).statuses, rooms["theirs"]) == (["NOT_FOUND", "NOT_FOUND", "OK"], b"ccc")
-    created = kv.put(dict.fromkeys(rooms, b"new"), flags=lib.FERRY_FLAG_CREATE_ONLY)
+    created = Kv(runtime, valkey.url).put(dict.fromkeys(rooms, b"new"), flags=lib.FERRY_FLAG_CREATE_ONLY)
     assert created.statuses == ["OK", "OK", "CONFLICT"]
     assert kv.read("a", 3) == kv.read("b", 3) == b"new"
     assert runtime.metric("ferry_kv_reads_total", checksum="verified") == 2
+
+
+def test_a_user_who_may_not_ask_for_the_time_of_an_expiry_trusts_no_bare_value_that_has_one(runtime, valkey):
+    valkey.call("ACL", "SETUSER", "ferry", "on", "nopass", "~*", "+@all", "-time", "-pexpiretime")
+    Kv(runtime, valkey.url, user="ferry", ttl="1h").put({"ours": b"x"}).ok()
+    valkey.call("DEL", valkey.record_of("ours"))
+    valkey.call("SET", "expiring", "x", *THEIR_EXPIRY)
+    valkey.call("SET", "lasting", "x")
+    keys = ["ours", "expiring", "lasting"]
+    assert Kv(runtime, valkey.url, user="ferry").exists(*keys).statuses == ["NOT_FOUND", "NOT_FOUND", "OK"]
+    assert Kv(runtime, valkey.url).exists(*keys).statuses == ["NOT_FOUND", "OK", "OK"]
 
 
 def test_a_tier_refills_a_chunk_that_has_lost_its_checksum(runtime, mem_store, valkey):
@@ -51,7 +67,7 @@ def test_a_tier_refills_a_chunk_that_has_lost_its_checksum(runtime, mem_store, v
 
 
 @pytest.mark.parametrize("size", [100, MIB])
-@pytest.mark.parametrize("expiry", [(), ("EX", 3600)])
+@pytest.mark.parametrize("expiry", [(), THEIR_EXPIRY])
 def test_a_chunk_that_another_program_overwrote_is_read_as_it_is_now(runtime, kv, valkey, size, expiry):
     kv.put({key: noise(size, 1) for key in "abc"}).ok()
     valkey.call("SET", "b", noise(size, 2), *expiry)
@@ -81,7 +97,7 @@ def test_with_require_checksum_a_lookup_misses_what_a_get_would_refuse(runtime, 
 
 def test_both_keys_expire(runtime, valkey):
     Kv(runtime, valkey.url, ttl="1h").put({"k": b"x"}).ok()
-    assert all(0 < valkey.call("TTL", name) <= 3600 for name in ("k", valkey.record_of("k")))
+    assert all(3500 < valkey.call("TTL", name) <= 3600 for name in ("k", valkey.record_of("k")))
     Kv(runtime, valkey.url, ttl="1ms").put({"k": b"x"}).ok()
     eventually(lambda: valkey.call("KEYS", "*") == [])
 

@@ -22,6 +22,8 @@ from support.valkey import Valkey
         ("redis://:hush@127.0.0.1/kv", {}, "a prefix goes in key_prefix"),
         ("rediss://127.0.0.1?password=hush", {}, "settings go in options"),
         ("valkey://127.0.0.1", {"ttl": "0s"}, "at least 1ms"),
+        ("valkey://127.0.0.1", {"password_file": "hush"}, "password_file cannot be read: No such file"),
+        ("valkey://127.0.0.1", {"password_file": "f", "password": "hush"}, "cannot be given with password"),
         ("valkey://127.0.0.1", {"ca_bundle": "ca.pem"}, "scheme has TLS"),
         ("valkey://127.0.0.1", {"pasword": "hush"}, "the nearest valid one is 'password'"),
     ],
@@ -44,6 +46,43 @@ def test_a_bad_login_says_so_and_shows_no_secret(runtime, shared_valkey, login, 
     assert "hush" not in "".join(log)
 
 
+def test_a_password_that_expires_is_read_from_its_file_for_each_connection(runtime, valkey, tmp_path):
+    def renew(token, saved_as):
+        valkey.call("ACL", "SETUSER", "ferry", "on", "resetpass", f">{token}", "~*", "+@all")
+        valkey.call("CLIENT", "KILL", "USER", "ferry")
+        file.write_bytes(saved_as)
+
+    file = tmp_path / "token"
+    renew("first", b"first\n")
+    kv = Kv(runtime, valkey.url, user="ferry", password_file=file, retry_delay="1ms")
+    kv.put({"k": b"v"}).ok()
+    for saved_as, cause in (b"first", "has expired: correct the user, or password_file"), (b"\n", "the file is empty"):
+        renew("second", saved_as)
+        assert cause in kv.exists("k").errors[0]
+    renew("second", b"\xef\xbb\xbfsecond\r\n")
+    assert kv.read("k", 1) == b"v"
+
+
+def test_the_variable_gives_a_password_where_nothing_else_does(runtime, shared_valkey, valkey, monkeypatch):
+    Kv(runtime, valkey.url, user="", password="", password_file="").ping().ok()
+    monkeypatch.setenv("FERRY_VALKEY_PASSWORD", shared_valkey.password)
+    Kv(runtime, shared_valkey.url, password="").ping().ok()
+    assert "the option password" in Kv(runtime, shared_valkey.url, password="other").ping().errors[0]
+    assert "FERRY_VALKEY_PASSWORD" in Kv(runtime, valkey.url).ping().errors[0]
+
+
+def test_a_server_whose_snapshots_fail_is_still_read(runtime, valkey, tmp_path):
+    Kv(runtime, valkey.url).put({"k": b"v"}).ok()
+    (tmp_path / "valkey" / "dump.rdb").mkdir()
+    valkey.call("CONFIG", "SET", "save", "3600 1")
+    valkey.call("BGSAVE")
+    eventually(lambda: valkey.info("rdb_last_bgsave_status") == "err")
+    kv = Kv(runtime, valkey.url)
+    for request in kv.put({"new": b"v"}), kv.put({"large": noise(MIB)}), kv.delete("k"):
+        assert request.wait() == "IO" and "turn its snapshots" in request.errors[0]
+    assert (kv.read("k", 1), kv.keys(), kv.ping().wait()) == (b"v", ["k"], "OK")
+
+
 def test_a_server_that_repeats_the_password_is_not_quoted(runtime, tmp_path):
     (tmp_path / "no-auth.conf").write_text('rename-command AUTH ""')
     with Valkey(tmp_path, include=tmp_path / "no-auth.conf") as server:
@@ -60,6 +99,8 @@ def test_the_documented_acl_is_enough_and_a_narrower_one_is_named(runtime, valke
     assert (kv.read("k", 3), kv.exists("k").sizes, kv.keys()) == (b"abc", [3], ["k"])
     outside = Kv(runtime, valkey.url, user="ferry", password="pw").put({"k": b"x"})
     assert outside.wait() == "DENIED" and "ACL" in outside.errors[0]
+    valkey.call("ACL", "SETUSER", "ferry", "-strlen")
+    assert "'strlen'" in kv.list().errors[0]
 
 
 def test_tls_needs_trust_both_ways(runtime, valkey_tls_store, tmp_path):
@@ -109,7 +150,9 @@ def test_a_chunk_over_the_servers_limit_names_the_setting(runtime, valkey, setti
 def test_the_primary_is_found_among_the_hosts_before_and_after_a_promotion(runtime, valkey, tmp_path):
     with Valkey(tmp_path / "replica") as replica:
         replica.call("REPLICAOF", "127.0.0.1", valkey.port)
-        kv = Kv(runtime, f"valkey://127.0.0.1:{free_port()},{replica.host},{valkey.host}")
+        for server in valkey, replica:
+            server.call("ACL", "SETUSER", "ferry", "on", ">pw", "~*", "+@read", "+@write", "+@transaction", "-@admin")
+        kv = Kv(runtime, f"valkey://ferry:pw@127.0.0.1:{free_port()},{replica.host},{valkey.host}")
         kv.put({"k": b"abc"}).ok()
         eventually(lambda: replica.info("master_link_status") == "up" and replica.call("GET", "k"))
         valkey.stop()

@@ -1,6 +1,7 @@
 """One server that is slow, frozen, dead or not Valkey at all."""
 
 import contextlib
+import re
 import socket
 import sys
 import threading
@@ -82,14 +83,19 @@ def test_small_commands_pass_large_ones_and_the_urgent_go_first(runtime, valkey)
 
 
 @contextlib.contextmanager
-def impostor(answer):
-    """A server that greets as Valkey does, and then answers a get with `answer` and hangs up."""
+def impostor(answer, commands=(b"MGET",), repeats=False):
+    """A server that greets as Valkey does, and then gives `answer` to one of the commands and hangs up."""
 
     def serve(link):
         with link, contextlib.suppress(OSError):
-            while (asked := link.recv(1 << 16)) and b"MGET" not in asked:
-                link.sendall(b"+PONG\r\n" if b"PING" in asked else b"-ERR no cluster\r\n")
-            link.sendall(answer.replace(b"PORT", b"%d" % port))
+            while asked := link.recv(1 << 16):
+                for command in re.split(rb"\*\d+\r\n", asked)[1:]:
+                    if not any(name in command for name in commands):
+                        link.sendall(b"+PONG\r\n" if b"PING" in command else b"-ERR no cluster\r\n")
+                        continue
+                    link.sendall(answer.replace(b"PORT", b"%d" % port))
+                    if not repeats:
+                        return
 
     def accept():
         with contextlib.suppress(OSError):
@@ -111,16 +117,37 @@ def impostor(answer):
         b"*2\r\n$-1\r\n$9223372036854775807\r\n",
         b"*2\r\n$9223372036854775807\r\n" + bytes(9 * MIB),
         b"*2\r\n" + b"*1\r\n" * 100_000,
-        b"-MOVED 1 127.0.0.1:PORT\r\n",
-        b"-ASK 1 not a host\r\n",
     ],
-    ids=range(8),
+    ids=range(6),
 )
 def test_a_malformed_reply_is_an_error_and_writes_nothing_outside_the_spans(runtime, answer):
     memory = bytearray(12)
     with impostor(answer) as url, Kv(runtime, url, retry_delay="1ms", max_attempts=2) as kv:
         assert kv.get({"k": memoryview(memory)[4:8]}).wait() == "UNAVAILABLE"
     assert memory[:4] + memory[8:] == bytes(8)
+
+
+@pytest.mark.parametrize(
+    ("answer", "status", "cause"),
+    [
+        (b"-MOVED 1 127.0.0.1:PORT", "BUSY", "being moved"),
+        (b"-ASK 1 not a host", "BUSY", "being moved"),
+        (b"-ERR Out of memory", "BUSY", "--cache_mode"),
+        (b"-ERR unknown command 'MGET'", "UNSUPPORTED", "not a proxy or a Sentinel"),
+    ],
+)
+def test_a_refusal_is_explained_and_is_no_outage(runtime, answer, status, cause):
+    with impostor(answer + b"\r\n", repeats=True) as url, Kv(runtime, url, max_attempts=1, breaker_failures=1) as kv:
+        request = kv.get({"k": bytearray(1)})
+        assert (request.wait(), runtime.metric("ferry_kv_breakers_open")) == (status, 0) and cause in request.errors[0]
+
+
+def test_a_proxy_that_hangs_up_on_transactions_is_named(runtime):
+    """twemproxy closes the connection at any command that it does not forward."""
+    with impostor(b"", commands=(b"CLUSTER", b"MULTI")) as url, Kv(runtime, url, retry_delay="1ms") as kv:
+        eventually(lambda: kv.ping().wait() == "UNSUPPORTED")
+        request = kv.put({"k": b"v"})
+        assert request.wait() == "UNSUPPORTED" and "twemproxy" in request.errors[0]
 
 
 MEASURE_MEMORY = """

@@ -1,6 +1,7 @@
 //! What is said to a server for each item, and what its replies mean.
 //!
 //! Only a put is a transaction. A server that is full may refuse to queue anything in one, and must still be read.
+//! While a slot is being moved, its servers take one key at a time, so a command is then sent in two parts.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -11,24 +12,36 @@ use tokio::time::Instant;
 
 use super::Valkey;
 use super::connection::Connection;
-use super::errors::{code, malformed, unexpected};
-use super::format::{KeyNames, TOMBSTONE, TOMBSTONE_TTL, expire_together, new_record, split_record};
+use super::errors::{code, is_full, malformed, refusal, unexpected};
+use super::format::{
+    KeyNames, LONGEST_TTL, TOMBSTONE, TOMBSTONE_TTL, expire_together, expiry_words, may_be_ours, new_record,
+    split_record,
+};
 use super::node::Node;
 use super::resp::{Header, Value};
 use crate::chunks::{Destination, Lookup, PutMode, Record};
-use crate::memory::{Crc, Layering, SliceSums, Source};
+use crate::memory::{Crc, SliceSums, Source};
 use crate::runtime::{Error, Result, Status};
 
 /// Far above what a server can be set to take in practice. It bounds what is skipped of a value that does not fit.
 const MAX_VALUE: u64 = 1 << 36;
-/// `PTTL` of a missing key.
+/// Replies to `PTTL`.
 const MISSING: i64 = -2;
+const NO_EXPIRY: i64 = -1;
 
 pub enum Operation {
     Get(Arc<dyn Destination>),
     Put(Arc<dyn Source>, PutMode),
     Exists(Lookup),
     Delete,
+}
+
+/// The keys that a command's next attempt is for.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Part {
+    Both,
+    Chunk,
+    Record,
 }
 
 pub struct Command {
@@ -39,7 +52,14 @@ pub struct Command {
     pub asked: Option<Arc<Node>>,
     pub is_repeat: bool,
     pub asks_expiry: bool,
+    pub part: Part,
+    /// What the first part leaves for the second: the record, and for a put the words of its expiry.
+    pub record: Vec<u8>,
+    pub expiry: (&'static [u8], String),
 }
+
+/// The replies to `PTTL` and `PEXPIRETIME` for a chunk, if they were asked for.
+type Expiry = Option<[Value; 2]>;
 
 /// How one command ended, on a connection that is still in step.
 pub enum Outcome {
@@ -48,6 +68,8 @@ pub enum Outcome {
     Refused(String),
     /// The key changed meanwhile.
     Again,
+    /// Its first part is done, and this one follows.
+    Then(Part),
     /// The bytes do not fit this record. `repair` finds out why.
     Mismatch(Vec<u8>, Error),
 }
@@ -73,21 +95,48 @@ impl Operation {
 }
 
 impl Command {
+    pub fn new(index: usize, names: KeyNames, operation: Operation, asks_expiry: bool) -> Self {
+        let (asked, is_repeat, record, expiry) = Default::default();
+        Self { index, names, operation, asked, is_repeat, asks_expiry, part: Part::Both, record, expiry }
+    }
+
+    /// Starts it again, one key at a time. A put knows its record only once it has sent the chunk.
+    pub fn split(&mut self) {
+        self.part = if matches!(self.operation, Operation::Put(..)) { Part::Chunk } else { Part::Record };
+    }
+
     fn keys(&self) -> (&[u8], &[u8]) {
         (self.names.chunk.as_bytes(), self.names.record.as_bytes())
     }
 
-    /// `ASKING` holds for one command, or one transaction.
-    fn queue(&self, connection: &mut Connection, words: &[&[u8]]) {
+    /// `ASKING` holds for one command.
+    fn queue_asking(&self, connection: &mut Connection) {
         if self.asked.is_some() {
             connection.queue(&[b"ASKING"]);
         }
+    }
+
+    fn queue(&self, connection: &mut Connection, words: &[&[u8]]) {
+        self.queue_asking(connection);
         connection.queue(words);
     }
 
+    fn queue_record(&self, connection: &mut Connection) {
+        self.queue(connection, &[b"SET", self.keys().1, &self.record, self.expiry.0, self.expiry.1.as_bytes()]);
+    }
+
+    fn queue_expiry(&self, connection: &mut Connection) {
+        if self.asks_expiry {
+            self.queue(connection, &[b"PTTL", self.keys().0]);
+            self.queue(connection, &[b"PEXPIRETIME", self.keys().0]);
+        }
+    }
+
     async fn skip_asking(&self, connection: &mut Connection) -> Result<()> {
-        if self.asked.is_some() {
-            connection.value().await?;
+        if self.asked.is_some()
+            && let Value::Error(reply) = connection.value().await?
+        {
+            return Err(refusal(&reply));
         }
         Ok(())
     }
@@ -96,42 +145,51 @@ impl Command {
         self.skip_asking(connection).await?;
         connection.value().await
     }
+
+    async fn expiry(&self, connection: &mut Connection) -> Result<Expiry> {
+        Ok(if self.asks_expiry { Some([self.reply(connection).await?, self.reply(connection).await?]) } else { None })
+    }
 }
 
 impl Valkey {
     /// Queues a command. If it gives an outcome, the command has ended early and nothing more may be sent.
-    pub(super) async fn send(&self, connection: &mut Connection, command: &Command) -> Result<Option<Outcome>> {
+    pub(super) async fn send(&self, connection: &mut Connection, command: &mut Command) -> Result<Option<Outcome>> {
         let (chunk, record) = command.keys();
-        match &command.operation {
-            Operation::Get(_) => {
-                if command.asks_expiry {
-                    command.queue(connection, &[b"PTTL", chunk]);
-                }
-                command.queue(connection, &[b"MGET", record, chunk]);
+        match (&command.operation, command.part) {
+            (Operation::Get(_) | Operation::Exists(_), Part::Record) => command.queue(connection, &[b"MGET", record]),
+            (Operation::Get(_), part) => {
+                command.queue_expiry(connection);
+                let words: &[&[u8]] = if part == Part::Both { &[b"MGET", record, chunk] } else { &[b"MGET", chunk] };
+                command.queue(connection, words);
             }
-            Operation::Put(source, mode) => {
-                if mode.create_only
-                    && let Some(ended) = self.watch_missing(connection, command, mode.read_at).await?
-                {
-                    return Ok(Some(ended));
-                }
-                return self.send_put(connection, command, &**source, mode.layering).await;
+            (Operation::Put(..), Part::Record) => command.queue_record(connection),
+            (Operation::Put(source, mode), _) => {
+                return self.send_put(connection, source.clone(), *mode, command).await;
             }
-            Operation::Exists(lookup) => {
+            (Operation::Exists(lookup), part) => {
+                command.queue_expiry(connection);
                 // Unlike EXISTS, STRLEN counts as a use. The record must stay as young as its chunk.
                 command.queue(connection, &[b"STRLEN", chunk]);
                 command.queue(connection, &[b"PTTL", chunk]);
-                command.queue(connection, &[if *lookup == Lookup::Layering { b"MGET" } else { b"TOUCH" }, record]);
-                if self.checks.is_required {
-                    command.queue(connection, &[b"PTTL", record]);
+                if part == Part::Both {
+                    command.queue(connection, &[if *lookup == Lookup::Layering { b"MGET" } else { b"TOUCH" }, record]);
+                    if self.checks.is_required {
+                        command.queue(connection, &[b"PTTL", record]);
+                    }
                 }
             }
-            Operation::Delete if self.is_tier => {
-                let ttl = TOMBSTONE_TTL.as_millis().to_string();
-                command.queue(connection, &[b"SET", record, TOMBSTONE, b"PX", ttl.as_bytes()]);
-                command.queue(connection, &[b"DEL", chunk]);
+            (Operation::Delete, part) => {
+                if part != Part::Chunk && self.is_tier {
+                    let ttl = TOMBSTONE_TTL.as_millis().to_string();
+                    command.queue(connection, &[b"SET", record, TOMBSTONE, b"PX", ttl.as_bytes()]);
+                }
+                match (part, self.is_tier) {
+                    (Part::Record, true) => {}
+                    (Part::Record, false) => command.queue(connection, &[b"DEL", record]),
+                    (Part::Both, false) => command.queue(connection, &[b"DEL", chunk, record]),
+                    _ => command.queue(connection, &[b"DEL", chunk]),
+                }
             }
-            Operation::Delete => command.queue(connection, &[b"DEL", chunk, record]),
         }
         Ok(None)
     }
@@ -140,14 +198,26 @@ impl Valkey {
     async fn send_put(
         &self,
         connection: &mut Connection,
-        command: &Command,
-        source: &dyn Source,
-        layering: Option<Layering>,
+        source: Arc<dyn Source>,
+        mode: PutMode,
+        command: &mut Command,
     ) -> Result<Option<Outcome>> {
-        let ((chunk, record), ttl, size) = (command.keys(), self.ttl_ms.as_bytes(), source.size());
-        command.queue(connection, &[b"MULTI"]);
-        connection.queue_value_start(&[b"SET", chunk], size, 2);
-        let (mut frames, mut sums, mut sent) = (source.read(0..size), SliceSums::new(size, layering), 0);
+        let (size, is_whole) = (source.size(), command.part == Part::Both);
+        if is_whole {
+            if mode.create_only
+                && let Some(ended) = self.watch_missing(connection, command, mode.read_at).await?
+            {
+                return Ok(Some(ended));
+            }
+            connection.queue(&[b"MULTI"]);
+        } else if mode.read_at.is_some() {
+            // Without a transaction, a fill could undo a delete.
+            return Ok(Some(conflict("its slot is being moved")));
+        }
+        let needs_nx = mode.create_only && !is_whole;
+        command.queue_asking(connection);
+        connection.queue_value_start(&[b"SET", command.keys().0], size, 2 + usize::from(needs_nx));
+        let (mut frames, mut sums, mut sent) = (source.read(0..size), SliceSums::new(size, mode.layering), 0);
         while sent < size {
             let frame = match frames.next().now_or_never() {
                 Some(frame) => frame,
@@ -169,25 +239,45 @@ impl Valkey {
                 }
             }
         }
-        connection.queue_value_end(&[b"PX", ttl]);
-        connection.queue(&[b"SET", record, new_record(sums.finish()).as_bytes(), b"PX", ttl]);
-        connection.queue(&[b"EXEC"]);
+        command.record = new_record(sums.finish()).into_bytes();
+        command.expiry = expiry_words(self.ttl.unwrap_or(LONGEST_TTL), connection.server_ms());
+        connection
+            .queue_value_end(&[command.expiry.0, command.expiry.1.as_bytes(), b"NX"][..2 + usize::from(needs_nx)]);
+        if is_whole {
+            command.queue_record(connection);
+            connection.queue(&[b"EXEC"]);
+        }
         Ok(None)
     }
 
-    pub(super) async fn receive(&self, connection: &mut Connection, command: &Command) -> Result<Outcome> {
-        match &command.operation {
-            Operation::Get(destination) => self.receive_get(connection, command, &**destination).await,
-            Operation::Put(source, _) => receive_put(connection, command, source.size()).await,
-            Operation::Exists(_) => self.receive_exists(connection, command).await,
-            Operation::Delete => {
-                // A server that is too full for the tombstone refuses the fill too.
-                if self.is_tier {
-                    command.reply(connection).await?;
+    pub(super) async fn receive(&self, connection: &mut Connection, command: &mut Command) -> Result<Outcome> {
+        match (&command.operation, command.part) {
+            (Operation::Get(_) | Operation::Exists(_), Part::Record) => match command.reply(connection).await? {
+                Value::Array(mut record) => {
+                    command.record = record_in(record.pop().ok_or_else(unexpected)?)?;
+                    Ok(Outcome::Then(Part::Chunk))
                 }
-                match command.reply(connection).await? {
-                    Value::Integer(_) => Ok(Outcome::Done(Ok(Record::default()))),
-                    other => refused(other),
+                other => refused(other),
+            },
+            (Operation::Get(destination), _) => self.receive_get(connection, command, &**destination).await,
+            (Operation::Put(source, _), Part::Both) => receive_put(connection, source.size()).await,
+            (Operation::Put(source, _), part) => match command.reply(connection).await? {
+                Value::Status if part == Part::Chunk => Ok(Outcome::Then(Part::Record)),
+                Value::Status => Ok(Outcome::Done(Ok(Record::of_size(source.size())))),
+                Value::Nil => Ok(conflict("it exists already")),
+                other => refused(other),
+            },
+            (Operation::Exists(_), _) => self.receive_exists(connection, command).await,
+            (Operation::Delete, part) => {
+                let first = command.reply(connection).await?;
+                let second =
+                    if self.is_tier && part == Part::Both { command.reply(connection).await? } else { Value::Nil };
+                // A server that is too full for the tombstone refuses the fill too.
+                match [first, second].into_iter().find(|reply| matches!(reply, Value::Error(reply) if !is_full(reply)))
+                {
+                    Some(error) => refused(error),
+                    None if part == Part::Record => Ok(Outcome::Then(Part::Chunk)),
+                    None => Ok(Outcome::Done(Ok(Record::default()))),
                 }
             }
         }
@@ -199,16 +289,12 @@ impl Valkey {
         command: &Command,
         destination: &dyn Destination,
     ) -> Result<Outcome> {
-        let ttl = if command.asks_expiry { Some(command.reply(connection).await?) } else { None };
+        let expiry = command.expiry(connection).await?;
         command.skip_asking(connection).await?;
-        match connection.header().await? {
-            Header::Array(2) => {}
-            Header::Error(reply) => return Ok(Outcome::Refused(reply)),
-            _ => return Err(unexpected()),
-        }
-        let record = match connection.value().await? {
-            Value::Bulk(record) if record != TOMBSTONE => record,
-            Value::Bulk(_) | Value::Nil => Vec::new(),
+        let record = match (connection.header().await?, command.part) {
+            (Header::Array(2), Part::Both) => record_in(connection.value().await?)?,
+            (Header::Array(1), Part::Chunk) => command.record.clone(),
+            (Header::Error(reply), _) => return Ok(Outcome::Refused(reply)),
             _ => return Err(unexpected()),
         };
         let size = match connection.header().await? {
@@ -217,16 +303,10 @@ impl Valkey {
             Header::Nil => return Ok(Outcome::Done(Err(missing()))),
             _ => return Err(unexpected()),
         };
-        if record.is_empty() && self.checks.verify {
-            match ttl {
-                Some(Value::Integer(ttl)) if !self.has_lost_record(ttl) => {}
-                None if !self.is_tier => {
-                    self.has_seen_bare.store(true, Relaxed);
-                    return Ok(Outcome::Again);
-                }
-                Some(Value::Error(reply)) => return Ok(Outcome::Refused(reply)),
-                _ => return Ok(Outcome::Done(Err(lost_record()))),
-            }
+        if record.is_empty()
+            && let Some(ended) = self.unless_foreign(expiry)
+        {
+            return Ok(ended);
         }
         let text = String::from_utf8_lossy(&record);
         let (checksum, _, layers) = split_record(&text);
@@ -255,35 +335,59 @@ impl Valkey {
     }
 
     async fn receive_exists(&self, connection: &mut Connection, command: &Command) -> Result<Outcome> {
+        let (expiry, is_whole) = (command.expiry(connection).await?, command.part == Part::Both);
         let (size, ttl) = (command.reply(connection).await?, command.reply(connection).await?);
-        let (has_record, layers) = match command.reply(connection).await? {
-            Value::Array(record) => match &record[..] {
-                [Value::Bulk(record)] => (true, Some(split_record(&String::from_utf8_lossy(record)).2.to_owned())),
-                _ => (false, None),
-            },
-            touched => (touched != Value::Integer(0), None),
-        };
-        let record_ttl = if self.checks.is_required { Some(command.reply(connection).await?) } else { None };
+        let touched = if is_whole { command.reply(connection).await? } else { Value::Nil };
+        let record_ttl =
+            if is_whole && self.checks.is_required { Some(command.reply(connection).await?) } else { None };
         let (size, ttl) = match (size, ttl) {
             (Value::Integer(size @ 0..), Value::Integer(ttl)) => (size as u64, ttl),
             (Value::Integer(0..), other) | (other, _) => return refused(other),
         };
-        let found = Outcome::Done(Ok(Record::from_stored(size, None, layers.as_deref())));
-        Ok(match record_ttl {
-            _ if ttl == MISSING => Outcome::Done(Err(missing())),
+        let (is_touched, record) = match touched {
+            Value::Nil => (false, command.record.clone()),
+            Value::Array(mut record) => (false, record_in(record.pop().ok_or_else(unexpected)?)?),
+            Value::Error(reply) if code(&reply) == "ASK" => return Ok(Outcome::Refused(reply)),
+            touched => (touched != Value::Integer(0), Vec::new()),
+        };
+        let (has_record, record) = (is_touched || !record.is_empty(), String::from_utf8_lossy(&record));
+        let is_checkable = has_record
+            && record_ttl
+                .is_none_or(|reply| matches!(reply, Value::Integer(record_ttl) if expire_together(ttl, record_ttl)));
+        Ok(match () {
+            () if ttl == MISSING => Outcome::Done(Err(missing())),
             // STRLEN also gives 0 for a missing key, and a put may have come between the two commands.
-            _ if size == 0 && !command.is_repeat => Outcome::Again,
-            _ if !has_record && self.is_orphan(command, ttl) => Outcome::Done(Err(lost_record())),
-            None => found,
-            Some(Value::Integer(record_ttl)) if expire_together(ttl, record_ttl) => found,
+            () if size == 0 && !command.is_repeat => Outcome::Again,
             // A hit would fail every get, and never be stored again.
-            Some(_) => Outcome::Done(Err(Status::NotFound.error("it has no checksum, and require_checksum is set"))),
+            () if self.checks.is_required && !is_checkable => {
+                Outcome::Done(Err(Status::NotFound.error("it has no checksum, and require_checksum is set")))
+            }
+            () if !has_record && let Some(ended) = self.unless_foreign(expiry) => ended,
+            () => Outcome::Done(Ok(Record::from_stored(size, None, Some(split_record(&record).2)))),
         })
     }
 
-    /// For a chunk whose record this server lacks. After `ASK`, the record may just not have been moved here yet.
-    fn is_orphan(&self, command: &Command, ttl_ms: i64) -> bool {
-        command.asked.is_none() && self.has_lost_record(ttl_ms)
+    /// How a command for a chunk that has no record ends. It goes on only if Ferry cannot have written the chunk.
+    fn unless_foreign(&self, expiry: Expiry) -> Option<Outcome> {
+        let is_ours = match expiry {
+            _ if !self.checks.verify => false,
+            _ if self.is_tier => true,
+            None => {
+                self.has_seen_bare.store(true, Relaxed);
+                return Some(Outcome::Again);
+            }
+            Some([Value::Error(reply), _]) => return Some(Outcome::Refused(reply)),
+            Some([Value::Integer(left @ 0..), at]) => {
+                let (left, at) = (
+                    Duration::from_millis(left as u64),
+                    if let Value::Integer(at @ 0..) = at { Some(at as u64) } else { None },
+                );
+                // Resharding shifts an expiry, which can take it off the mark.
+                may_be_ours(left, at) || (self.ttl.is_some_and(|ttl| left <= ttl) && self.topology.is_cluster())
+            }
+            Some([left, _]) => left != Value::Integer(NO_EXPIRY),
+        };
+        is_ours.then(|| Outcome::Done(Err(Status::NotFound.error("the server has evicted its checksum"))))
     }
 
     /// Has the server refuse the next transaction if the key changes. Gives an outcome unless it is missing now, and
@@ -297,17 +401,22 @@ impl Valkey {
         let (chunk, record) = command.keys();
         let words = [("WATCH", chunk), ("WATCH", record), ("PTTL", chunk), ("MGET", record), ("PTTL", record)];
         words.iter().for_each(|(name, key)| command.queue(connection, &[name.as_bytes(), key]));
+        command.queue_expiry(connection);
         connection.send().await?;
         let mut replies = Vec::new();
         for _ in words {
             replies.push(command.reply(connection).await?);
         }
-        let conflict = |cause| Outcome::Done(Err(Status::Conflict.error(cause)));
-        let is_bare = matches!(&replies[3], Value::Array(record) if record[..] == [Value::Nil]);
+        let expiry = command.expiry(connection).await?;
+        let is_there = matches!(replies[2], Value::Integer(ttl) if ttl != MISSING);
+        let is_bare = is_there && matches!(&replies[3], Value::Array(record) if record[..] == [Value::Nil]);
+        // A chunk that has lost its record counts as missing.
+        let ended = match is_bare.then(|| self.unless_foreign(expiry)).flatten() {
+            Some(Outcome::Done(_)) => None,
+            other => other.or_else(|| is_there.then(|| conflict("it exists already"))),
+        };
         let outcome = match &replies[..] {
-            [_, _, Value::Integer(ttl), ..] if *ttl != MISSING && !(is_bare && self.is_orphan(command, *ttl)) => {
-                conflict("it exists already")
-            }
+            _ if let Some(ended) = ended => ended,
             [Value::Status, Value::Status, Value::Integer(_), Value::Array(record), Value::Integer(record_ttl)] => {
                 let is_tombstone = matches!(&record[..], [Value::Bulk(text)] if text == TOMBSTONE);
                 // An older tombstone would have expired. One more millisecond makes up for the server's rounding.
@@ -324,8 +433,8 @@ impl Valkey {
     }
 }
 
-async fn receive_put(connection: &mut Connection, command: &Command, size: u64) -> Result<Outcome> {
-    let mut replies = vec![command.reply(connection).await?];
+async fn receive_put(connection: &mut Connection, size: u64) -> Result<Outcome> {
+    let mut replies = vec![connection.value().await?];
     for _ in ["SET", "SET", "EXEC"] {
         match connection.value().await {
             Ok(reply) => replies.push(reply),
@@ -385,6 +494,15 @@ fn missing() -> Error {
     Status::NotFound.error("no such chunk")
 }
 
-fn lost_record() -> Error {
-    Status::NotFound.error("the server has evicted its checksum")
+fn conflict(cause: &str) -> Outcome {
+    Outcome::Done(Err(Status::Conflict.error(cause)))
+}
+
+/// Empty if there is none.
+fn record_in(reply: Value) -> Result<Vec<u8>> {
+    match reply {
+        Value::Bulk(record) if record != TOMBSTONE => Ok(record),
+        Value::Bulk(_) | Value::Nil => Ok(Vec::new()),
+        _ => Err(unexpected()),
+    }
 }

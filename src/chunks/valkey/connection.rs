@@ -4,7 +4,8 @@ use std::collections::VecDeque;
 
 use bytes::{Buf, Bytes, BytesMut};
 
-use super::errors::malformed;
+use super::errors::{code, malformed};
+use super::format::now_ms;
 use super::resp::{self, Header, Parsed, Value};
 use crate::memory::{FRAME, YieldBudget};
 use crate::net::TcpConnection;
@@ -26,12 +27,24 @@ pub struct Connection {
     bulk_left: Option<u64>,
     is_abandoned: bool,
     turn: YieldBudget,
+    /// Once asked: how far the server's clock is ahead, in milliseconds, unless it is too old to mark an expiry.
+    clock_lead: Option<Option<i64>>,
 }
 
 impl Connection {
     pub fn new(tcp: TcpConnection) -> Self {
-        let (pieces, text, received, turn) = Default::default();
-        Self { tcp, pieces, text, queued_frame_bytes: 0, received, bulk_left: None, is_abandoned: false, turn }
+        let (pieces, text, received, turn, clock_lead) = Default::default();
+        Self {
+            tcp,
+            pieces,
+            text,
+            queued_frame_bytes: 0,
+            received,
+            bulk_left: None,
+            is_abandoned: false,
+            turn,
+            clock_lead,
+        }
     }
 
     pub fn is_reusable(&self) -> bool {
@@ -93,6 +106,37 @@ impl Connection {
         self.queue(words);
         self.send().await?;
         self.value().await
+    }
+
+    /// Prepares `server_ms`, while nothing is queued. `key` may be any that the user can read.
+    pub async fn learn_clock(&mut self, key: &str) -> Result<()> {
+        if self.clock_lead.is_none() {
+            self.queue(&[b"PEXPIRETIME", key.as_bytes()]);
+            self.queue(&[b"TIME"]);
+            self.send().await?;
+            let is_old = matches!(self.value().await?, Value::Error(reply) if code(&reply) == "ERR");
+            let number = |part: &Value| part.text()?.parse::<u32>().ok().map(i64::from);
+            // Where the ACL hides it, this machine's clock stands in.
+            let lead = match &self.value().await? {
+                Value::Array(time) if let [seconds, micros] = &time[..] => {
+                    number(seconds).zip(number(micros)).map_or(0, |(s, us)| s * 1000 + us / 1000 - now_ms() as i64)
+                }
+                _ => 0,
+            };
+            self.clock_lead = Some((!is_old).then_some(lead));
+        }
+        Ok(())
+    }
+
+    pub fn server_ms(&self) -> Option<u64> {
+        now_ms().checked_add_signed(self.clock_lead??)
+    }
+
+    /// A field of the reply to `HELLO`, which every ACL allows.
+    pub async fn hello(&mut self, field: &str) -> Result<String> {
+        let Value::Array(fields) = self.call(&[b"HELLO", b"2"]).await? else { return Ok(String::new()) };
+        let found = fields.chunks(2).find(|pair| pair[0].text() == Some(field));
+        Ok(found.and_then(|pair| pair.last()?.text()).unwrap_or_default().to_owned())
     }
 
     pub async fn value(&mut self) -> Result<Value> {

@@ -9,7 +9,7 @@ use futures_util::future::{join_all, try_join_all};
 use tokio::time::sleep;
 
 use super::Valkey;
-use super::commands::{Command, Operation, Outcome, repair};
+use super::commands::{Command, Operation, Outcome, Part, repair};
 use super::connection::Connection;
 use super::errors::{code, refusal};
 use super::node::{Lane, Node};
@@ -69,16 +69,21 @@ impl Dispatch {
         let mut attempts = self.store.retries.begin();
         let work = async {
             let mut failed = self.attempt(node.clone(), lane, std::mem::take(&mut left)).await;
+            let mut is_elsewhere = false;
             while let Some((_, worst)) = failed.iter().max_by_key(|(_, error)| error.retry != Retry::Now) {
                 if let Err(error) = attempts.after(worst.clone()).await {
                     failed.iter().for_each(|(command, own)| self.finish(command, Err(attempts.counted(own.clone()))));
-                    return Err(error);
+                    // A server that has redirected them is well.
+                    return if is_elsewhere { Ok(()) } else { Err(error) };
                 }
+                let asks_expiry = !self.store.is_tier;
                 let commands = failed
                     .into_iter()
-                    .map(|(command, _)| Command { is_repeat: true, asks_expiry: true, ..command })
+                    .map(|(command, _)| Command { is_repeat: true, asks_expiry, ..command })
                     .collect();
-                let again = self.route(commands).map(|(node, lane, commands)| self.attempt(node, lane, commands));
+                let routes: Vec<_> = self.route(commands).collect();
+                is_elsewhere = routes.iter().all(|route| !Arc::ptr_eq(&route.0, &node));
+                let again = routes.into_iter().map(|(node, lane, commands)| self.attempt(node, lane, commands));
                 failed = join_all(again).await.into_iter().flatten().collect();
             }
             Ok(())
@@ -170,8 +175,11 @@ impl Dispatch {
         failed: &mut Failed,
     ) -> Result<()> {
         self.store.round_trips.inc();
+        if self.store.marks_expiry() && matches!(waiting[0].operation, Operation::Put(..)) {
+            connection.learn_clock(&waiting[0].names.chunk).await?;
+        }
         let sent = async {
-            for (position, command) in waiting.iter().enumerate() {
+            for (position, command) in waiting.iter_mut().enumerate() {
                 if let Some(outcome) = self.store.send(connection, command).await? {
                     return Ok(Some((position, outcome)));
                 }
@@ -190,9 +198,9 @@ impl Dispatch {
         }
         // Mismatches stay at the front until every reply has been read.
         let mut mismatches = Vec::new();
-        while let Some(command) = waiting.get(mismatches.len()) {
+        while let Some(command) = waiting.get_mut(mismatches.len()) {
             match self.store.receive(connection, command).await.map_err(|error| with_size_hint(error, command))? {
-                Outcome::Mismatch(record, error) => mismatches.push((record, error)),
+                Outcome::Mismatch(record, error) if command.part == Part::Both => mismatches.push((record, error)),
                 outcome => {
                     self.settle(node, waiting.remove(mismatches.len()).expect("it was just read"), outcome, failed)
                 }
@@ -215,7 +223,15 @@ impl Dispatch {
         command.asked = None;
         let error = match outcome {
             Outcome::Done(result) => return self.finish(&command, result),
-            Outcome::Mismatch(_, error) => error,
+            // A put may have come between its two parts.
+            Outcome::Mismatch(_, error) => {
+                command.split();
+                error.with_retry(Retry::Backoff)
+            }
+            Outcome::Then(part) => {
+                command.part = part;
+                Status::Busy.error("its slot is being moved").with_retry(Retry::Now)
+            }
             Outcome::Again => Status::Conflict.error("it kept changing").with_retry(Retry::Now),
             Outcome::Refused(reply) => self.redirect(node, &mut command, &reply).context(node.address()),
         };
@@ -225,6 +241,10 @@ impl Dispatch {
     /// Acts on `reply` if it is a redirection. Gives the error for the command, in case this was its last attempt.
     fn redirect(&self, node: &Node, command: &mut Command, reply: &str) -> Error {
         let is_moved = code(reply) == "MOVED";
+        if command.part == Part::Both && matches!(code(reply), "ASK" | "TRYAGAIN") {
+            command.split();
+            return refusal(reply).with_retry(Retry::Now);
+        }
         let Some(address) = parse_redirect(reply, node.address()).filter(|_| is_moved || code(reply) == "ASK") else {
             return refusal(reply);
         };

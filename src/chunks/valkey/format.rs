@@ -1,7 +1,8 @@
 //! What is stored: the bare chunk under its key, and a record of its checksum under a sibling key in the same slot.
 //!
 //! Both get the same expiry, however distant. Another program's `SET` clears or changes the chunk's and leaves the
-//! record's, which tells a chunk that was overwritten from one that was damaged.
+//! record's, which tells a chunk that was overwritten from one that was damaged. The expiry is also all that is left
+//! to tell who wrote a chunk whose record was evicted, so Ferry's is either distant or on a millisecond of its own.
 
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
@@ -16,6 +17,10 @@ pub const LONGEST_TTL: Duration = Duration::from_secs(100 * 365 * 86400);
 /// What a delete in a tier leaves in the record's place, so that a fill which read the chunk earlier does not undo it.
 pub const TOMBSTONE: &[u8] = b"deleted";
 pub const TOMBSTONE_TTL: Duration = Duration::from_secs(120);
+/// The millisecond of each second on which Ferry's chunks expire.
+const EXPIRY_MARK: u64 = 357;
+/// A shorter `ttl` would suffer from being rounded to the mark.
+const LEAST_MARKED_TTL: Duration = Duration::from_secs(10);
 /// Resharding moves the two keys one by one, which lets their expiries drift a little.
 const EXPIRY_DRIFT_MS: u64 = 1000;
 
@@ -52,9 +57,30 @@ impl KeyNames {
 
 /// `1:crc32c:<8 hex digits> <milliseconds since 1970>`, where 1 is the version, and then any text of the layers.
 pub fn new_record((crc, layers): (Crc, Option<LayerSums>)) -> String {
-    let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_millis();
     let layers = layers.and_then(|layers| layers.stored()).map(|layers| format!(" {layers}"));
-    format!("{} {now}{}", crc.stored(), layers.unwrap_or_default())
+    format!("{} {}{}", crc.stored(), now_ms(), layers.unwrap_or_default())
+}
+
+pub fn now_ms() -> u64 {
+    SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_millis() as u64
+}
+
+pub fn needs_mark(ttl: Duration) -> bool {
+    (LEAST_MARKED_TTL..=LONGEST_TTL / 2).contains(&ttl)
+}
+
+/// The last two words of a `SET`. With the server's time, the expiry is rounded down to the mark.
+pub fn expiry_words(ttl: Duration, server_ms: Option<u64>) -> (&'static [u8], String) {
+    let ttl = ttl.as_millis() as u64;
+    match server_ms {
+        Some(now) => (b"PXAT", ((now + ttl - EXPIRY_MARK) / 1000 * 1000 + EXPIRY_MARK).to_string()),
+        None => (b"PX", ttl.to_string()),
+    }
+}
+
+/// Whether Ferry could have set an expiry that has this long left, and ends at this time if the server tells that.
+pub fn may_be_ours(left: Duration, at_ms: Option<u64>) -> bool {
+    !needs_mark(left) || at_ms.is_none_or(|at| at % 1000 == EXPIRY_MARK)
 }
 
 /// The stored checksum, when it was written or else 0, and the text of the layers.

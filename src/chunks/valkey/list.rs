@@ -2,7 +2,7 @@
 
 use super::Valkey;
 use super::connection::Connection;
-use super::errors::{malformed, refusal, unexpected};
+use super::errors::{code, malformed, refusal, unexpected};
 use super::format::{KeyNames, RECORD_MARK, expire_together, split_record};
 use super::node::Lane;
 use super::resp::Value;
@@ -89,6 +89,13 @@ impl Valkey {
         for KeyNames { chunk, .. } in keys {
             let (size, ttl) = (connection.value().await?, connection.value().await?);
             let record = (connection.value().await?, connection.value().await?);
+            for reply in [&size, &ttl] {
+                if let Value::Error(reply) = reply
+                    && code(reply) == "NOPERM"
+                {
+                    return Err(refusal(reply));
+                }
+            }
             // It may have gone or moved since the scan, or be no string.
             let (Value::Integer(size @ 0..), Value::Integer(ttl @ -1..)) = (size, ttl) else { continue };
             let mut meta = Meta { size: size as u64, ..Meta::default() };
@@ -107,12 +114,11 @@ impl Valkey {
 
 /// The next cursor, and the keys that are text.
 fn parse_scan(reply: Value) -> Result<(u64, Vec<String>)> {
-    let text = |value| if let Value::Bulk(bytes) = value { String::from_utf8(bytes).ok() } else { None };
     match reply {
         Value::Array(parts) => match <[Value; 2]>::try_from(parts) {
             Ok([cursor, Value::Array(keys)]) => {
-                let cursor = text(cursor).and_then(|cursor| cursor.parse().ok()).ok_or_else(unexpected)?;
-                Ok((cursor, keys.into_iter().filter_map(text).collect()))
+                let cursor = cursor.text().and_then(|cursor| cursor.parse().ok()).ok_or_else(unexpected)?;
+                Ok((cursor, keys.iter().filter_map(Value::text).map(str::to_owned).collect()))
             }
             _ => Err(unexpected()),
         },

@@ -9,6 +9,7 @@ mod dispatch;
 mod errors;
 mod format;
 mod list;
+mod login;
 mod node;
 mod resp;
 mod slots;
@@ -26,7 +27,7 @@ use futures_util::future::select_ok;
 
 use self::commands::{Command, Operation};
 use self::dispatch::Dispatch;
-use self::format::{KeyNames, LONGEST_TTL, RECORD_MARK};
+use self::format::{KeyNames, LONGEST_TTL, RECORD_MARK, needs_mark};
 use self::node::NodeOptions;
 use self::topology::Topology;
 pub use self::url::{SCHEMES, ValkeyUrl};
@@ -37,17 +38,16 @@ use crate::runtime::metrics::Counter;
 use crate::runtime::{Error, Job, Options, Result, RetryPolicy, Scope};
 use crate::store::{Facts, List, Page};
 
-/// Enough for a closed connection, `MOVED`, `ASK` and a key that changed. More mean that the servers disagree.
-const REDIRECTIONS: usize = 5;
+/// Enough for a closed connection, `MOVED`, a key that changed, and two parts with an `ASK` each. More mean that the
+/// servers disagree.
+const REDIRECTIONS: usize = 8;
 
 pub struct Valkey {
     topology: Arc<Topology>,
     key_prefix: String,
-    /// In digits, as it is sent.
-    ttl_ms: String,
     ttl: Option<Duration>,
     is_tier: bool,
-    /// A chunk has come without its record, so gets ask for the expiry too, which tells who wrote it.
+    /// A chunk has come without its record, so commands ask for the expiry too, which tells who wrote it.
     has_seen_bare: AtomicBool,
     checks: Checks,
     retries: RetryPolicy,
@@ -71,7 +71,6 @@ impl Valkey {
             |kind| metrics.counter("ferry_valkey_redirects_total", "Keys sent to another server.", &[("kind", kind)]);
         Ok(Self {
             topology: Topology::new(NodeOptions::new(scope, url, &key_prefix, options)?, &url.hosts)?,
-            ttl_ms: ttl.unwrap_or(LONGEST_TTL).as_millis().to_string(),
             ttl,
             is_tier,
             has_seen_bare: AtomicBool::new(false),
@@ -84,11 +83,9 @@ impl Valkey {
         })
     }
 
-    /// Whether a chunk that has no record, and this reply to `PTTL`, is one that Ferry wrote and can no longer verify.
-    fn has_lost_record(&self, ttl_ms: i64) -> bool {
-        let left = u64::try_from(ttl_ms).map(Duration::from_millis);
-        let is_ours = |left| left > LONGEST_TTL / 2 || self.ttl.is_some_and(|ttl| left <= ttl);
-        self.checks.verify && (self.is_tier || left.is_ok_and(is_ours))
+    /// In a tier every chunk is Ferry's, so none needs the mark.
+    fn marks_expiry(&self) -> bool {
+        !self.is_tier && self.ttl.is_some_and(needs_mark)
     }
 
     fn run<T: Send + 'static>(
@@ -105,11 +102,11 @@ impl Valkey {
                     let error = Error::invalid(format!("a key must not hold '{RECORD_MARK}', which marks checksums"));
                     reporter.report([(index, Err(error))]);
                 } else {
-                    commands.push(Command { index, names, operation, asked: None, is_repeat: false, asks_expiry });
+                    commands.push(Command::new(index, names, operation, asks_expiry));
                 }
             }
             if !commands.is_empty() {
-                self.topology.prepare().await;
+                self.topology.prepare().await?;
             }
             Dispatch { store: self, access, job, reporter }.run(commands).await
         })
@@ -141,7 +138,7 @@ impl ChunkStore for Valkey {
 
     /// One shard's answer is enough. Otherwise a tier would be passed over whole for as long as any shard is down.
     async fn ping(&self) -> Result<()> {
-        self.topology.prepare().await;
+        self.topology.prepare().await?;
         let pings = self.topology.primaries().into_iter().map(|(_, node)| {
             async move { node.breaker.ping().await.map_err(|error| error.context(node.address())) }.boxed()
         });

@@ -7,11 +7,12 @@ use futures_util::FutureExt;
 
 use super::connection::Connection;
 use super::errors::{code, refusal, unexpected};
+use super::login::Login;
 use super::resp::Value;
 use super::url::ValkeyUrl;
 use crate::chunks::breaker::{Breaker, BreakerOptions, PROBE_KEY};
 use crate::net::{Checkout, Dialer, IdlePool, TcpTarget};
-use crate::runtime::{Error, Options, Permit, PrioritySemaphore, Result, Retry, Scope, Status};
+use crate::runtime::{Error, Options, Permit, PrioritySemaphore, Result, Retry, Scope};
 
 /// Load balancers and NAT forget a quiet connection without a word.
 const IDLE_LIMIT: Duration = Duration::from_secs(60);
@@ -21,8 +22,7 @@ pub struct NodeOptions {
     pub scope: Arc<Scope>,
     scheme: String,
     dialer: Dialer,
-    username: Option<Vec<u8>>,
-    password: Option<Vec<u8>>,
+    login: Login,
     db: u32,
     probe_key: String,
     pub max_connections: usize,
@@ -34,9 +34,8 @@ impl NodeOptions {
         Ok(Self {
             scope: scope.clone(),
             scheme: url.scheme.clone(),
-            dialer: Dialer::new(url.is_tls(), options)?,
-            username: options.text("user").map(String::into_bytes).or(url.username.clone()),
-            password: options.text("password").map(String::into_bytes).or(url.password.clone()),
+            dialer: Dialer::new(url.is_tls(), &url.hosts, options)?,
+            login: Login::new(url, options)?,
             db: url.db,
             probe_key: [key_prefix, PROBE_KEY].concat(),
             max_connections: options.count("max_connections", 8, 1..=10_000)?,
@@ -120,22 +119,9 @@ impl Pool {
     }
 
     async fn connect(&self, descriptor: Permit) -> Result<Connection> {
-        let NodeOptions { dialer, username, password, db, .. } = &*self.options;
+        let NodeOptions { dialer, login, db, .. } = &*self.options;
         let mut connection = Connection::new(dialer.connect(&self.target, descriptor).await?);
-        let greeting: &[&[u8]] = match (username, password) {
-            (Some(username), password) => &[b"AUTH", username, password.as_deref().unwrap_or_default()],
-            (None, Some(password)) => &[b"AUTH", password],
-            // A server that wants a password says so now. It would just hang up on a large value.
-            (None, None) => &[b"PING"],
-        };
-        let reply = connection.call(greeting).await;
-        match reply.map_err(|error| error.context("no greeting (do the URL's scheme and the port agree about TLS?)"))? {
-            Value::Status => {}
-            Value::Error(reply) if greeting.len() > 1 => return Err(login_refusal(&reply)),
-            Value::Error(reply) if code(&reply) == "NOPERM" => {}
-            Value::Error(reply) => return Err(refusal(&reply)),
-            _ => return Err(unexpected()),
-        }
+        login.greet(&mut connection).await?;
         if *db != 0 {
             match connection.call(&[b"SELECT", db.to_string().as_bytes()]).await? {
                 Value::Status => {}
@@ -151,6 +137,16 @@ impl Pool {
         Ok(connection)
     }
 
+    /// Whether a new connection is greeted, and then closed at `MULTI`.
+    pub async fn hangs_up_on_transactions(&self) -> bool {
+        self.close_idle();
+        let ask = async |connection: &mut Connection| {
+            connection.abandon();
+            Ok(connection.call(&[b"MULTI"]).await.is_err_and(|error| error.retry == Retry::Now))
+        };
+        self.with_connection(ask).await.unwrap_or(false)
+    }
+
     async fn probe(self: Arc<Self>) -> Result<()> {
         let key = self.options.probe_key.as_bytes();
         match self.with_connection(async |connection| connection.call(&[b"MGET", key]).await).await? {
@@ -161,15 +157,4 @@ impl Pool {
             _ => Err(unexpected()),
         }
     }
-}
-
-/// Never with the server's words: one that does not know `AUTH` repeats the password.
-fn login_refusal(reply: &str) -> Error {
-    if reply.starts_with("ERR max number of clients") {
-        return Error::transient("the server has too many clients: raise its maxclients, or lower max_connections");
-    }
-    Status::Denied.error(match code(reply) {
-        "WRONGPASS" => "the user name or password is wrong: correct the URL, or the options user and password",
-        _ => "the server refused the login: if it has no password, give none",
-    })
 }

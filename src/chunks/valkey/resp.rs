@@ -34,6 +34,12 @@ pub enum Value {
     Array(Vec<Value>),
 }
 
+impl Value {
+    pub fn text(&self) -> Option<&str> {
+        if let Self::Bulk(bytes) = self { str::from_utf8(bytes).ok() } else { None }
+    }
+}
+
 pub fn parse_header(input: &[u8]) -> Parsed<Header> {
     if input.first().is_some_and(|kind| !b"+-:$*".contains(kind)) {
         return Err("a reply starts with an unknown byte");

@@ -17,7 +17,7 @@ use super::errors::{code, malformed, refusal, unexpected};
 use super::node::{Node, NodeOptions, Pool};
 use super::resp::Value;
 use super::slots::{SLOTS, SlotRange, parse_slot_map};
-use crate::runtime::{Error, Result, Retry};
+use crate::runtime::{Error, Result, Retry, Status};
 
 /// How long a server may be silent before the next is asked beside it.
 const HEAD_START: Duration = Duration::from_millis(250);
@@ -37,6 +37,8 @@ pub struct Topology {
     map: RwLock<SlotMap>,
     /// When the last refresh ended.
     refreshed: Mutex<Option<Instant>>,
+    /// Why the last refresh found that the URL cannot be used at all.
+    unfit: Mutex<Option<Error>>,
     is_refreshing: AtomicBool,
     first_refresh: CancellationToken,
 }
@@ -66,13 +68,14 @@ impl Topology {
             seeds,
             map: RwLock::new(map),
             refreshed: Mutex::default(),
+            unfit: Mutex::default(),
             is_refreshing: AtomicBool::new(false),
             first_refresh: CancellationToken::new(),
         }))
     }
 
     /// Call before each request.
-    pub async fn prepare(self: &Arc<Self>) {
+    pub async fn prepare(self: &Arc<Self>) -> Result<()> {
         if self.refreshed.lock().is_none_or(|when| when.elapsed() >= MAX_AGE) {
             self.refresh_soon();
         }
@@ -80,6 +83,12 @@ impl Topology {
             let _ = timeout(FIRST_WAIT, self.first_refresh.cancelled()).await;
             self.first_refresh.cancel();
         }
+        let unfit = self.unfit.lock().clone();
+        unfit.map_or(Ok(()), Err).inspect_err(|_| self.refresh_soon())
+    }
+
+    pub fn is_cluster(&self) -> bool {
+        self.map.read().is_cluster
     }
 
     pub fn owner(&self, slot: usize) -> Arc<Node> {
@@ -131,9 +140,9 @@ impl Topology {
             if let Some(last) = last {
                 sleep_until(last + REFRESH_SPACING).await;
             }
-            if let Err(error) = this.refresh().await {
-                log::debug!("{} gave no slot map: {error}", this.options.scope.name());
-            }
+            let error = this.refresh().await.err();
+            error.iter().for_each(|error| log::debug!("{} gave no slot map: {error}", this.options.scope.name()));
+            *this.unfit.lock() = error.filter(|error| error.status == Status::Unsupported);
             *this.refreshed.lock() = Some(Instant::now());
             this.is_refreshing.store(false, Relaxed);
             this.first_refresh.cancel();
@@ -171,9 +180,23 @@ impl Topology {
     }
 
     async fn ask(&self, pool: Arc<Pool>) -> Result<View> {
-        let ask = || pool.with_connection(async |connection| self.view(connection, &pool.address).await);
+        let has_hung_up = AtomicBool::new(false);
+        let view = async |connection: &mut Connection| {
+            let view = self.view(connection, &pool.address).await;
+            view.inspect_err(|error| has_hung_up.store(error.retry == Retry::Now, Relaxed))
+        };
+        let ask = || pool.with_connection(view);
         let view = match ask().await {
             Err(error) if error.retry == Retry::Now => ask().await,
+            view => view,
+        };
+        let view = match view {
+            Err(_) if has_hung_up.load(Relaxed) && !self.is_cluster() && pool.hangs_up_on_transactions().await => {
+                Err(Status::Unsupported.error(
+                    "it hangs up on MULTI, as twemproxy does, and Ferry needs transactions: name a server behind it, or \
+                     make a cluster of them",
+                ))
+            }
             view => view,
         };
         view.map_err(|error| error.context(&pool.address))
@@ -187,9 +210,11 @@ impl Topology {
                 None => Err(malformed("its slot map is malformed")),
             },
             Value::Error(reply) if matches!(code(&reply), "ERR" | "NOPERM") => {
-                let is_replica =
-                    |role| matches!(role, Value::Array(words) if words.first() == Some(&Value::Bulk(b"slave".into())));
-                if self.seeds.len() > 1 && is_replica(connection.call(&[b"ROLE"]).await?) {
+                // Requests then find their way by redirections, but a listing would miss the other shards.
+                if code(&reply) == "NOPERM" && connection.hello("mode").await? == "cluster" {
+                    return Err(refusal(&reply));
+                }
+                if self.seeds.len() > 1 && matches!(&*connection.hello("role").await?, "replica" | "slave") {
                     return Err(Error::transient("it is a replica"));
                 }
                 let all = SlotRange { slots: 0..=SLOTS - 1, primary: address.to_owned(), replicas: Vec::new() };

@@ -286,11 +286,11 @@ async fn within<T>(limit: Duration, attempt: impl Future<Output = Result<T>>) ->
 }
 
 fn connector(options: &mut Options) -> Result<Option<TlsConnector>> {
-    let (ca_bundle, identity) = (options.text("ca_bundle"), tls::identity(options)?);
+    let (ca_bundle, identity) = (tls::Bundle::from_options(options), tls::identity(options)?);
     if !(options.flag("tls", false)? || ca_bundle.is_some() || identity.is_some()) {
         return Ok(None);
     }
-    let builder = tls::client_config(ca_bundle.as_deref())?;
+    let builder = tls::client_config(ca_bundle.as_ref(), Vec::new())?;
     let mut config = match identity {
         Some(identity) => builder.with_client_cert_resolver(identity),
         None => builder.with_no_client_auth(),

@@ -15,8 +15,6 @@ use x509_cert::der::{Decode, Encode};
 use x509_cert::ext::pkix::{BasicConstraints, ExtendedKeyUsage};
 use x509_cert::spki::ObjectIdentifier;
 
-use crate::runtime::{Error, Result};
-
 type Verdict<T> = Result<T, rustls::Error>;
 
 #[derive(Debug)]
@@ -24,18 +22,32 @@ pub struct BundleVerifier {
     strict: Arc<WebPkiServerVerifier>,
     provider: Arc<CryptoProvider>,
     bundle: Vec<CertificateDer<'static>>,
-    limits_names: bool,
+    /// Names that stand for any host.
+    aliases: Vec<ServerName<'static>>,
+    takes_common_names: bool,
 }
 
 impl BundleVerifier {
-    pub fn new(bundle: Vec<CertificateDer<'static>>, provider: Arc<CryptoProvider>) -> Result<Self> {
+    /// `None` if no certificate can be parsed.
+    pub fn new(
+        bundle: Vec<CertificateDer<'static>>,
+        aliases: Vec<ServerName<'static>>,
+        provider: Arc<CryptoProvider>,
+    ) -> Option<Self> {
         let mut roots = RootCertStore::empty();
         roots.add_parsable_certificates(bundle.iter().cloned());
-        let limits_names = roots.roots.iter().any(|root| root.name_constraints.is_some());
-        let strict = WebPkiServerVerifier::builder_with_provider(roots.into(), provider.clone()).build();
-        let strict = strict
-            .map_err(|_| Error::invalid("ca_bundle holds no certificate that can be parsed").about("ca_bundle"))?;
-        Ok(Self { strict, provider, bundle, limits_names })
+        let takes_common_names = roots.roots.iter().all(|root| root.name_constraints.is_none());
+        Some(Self { bundle, takes_common_names, ..Self::strict(roots, aliases, provider)? })
+    }
+
+    /// By the rules of the public web, but for the aliases.
+    pub fn strict(
+        roots: RootCertStore,
+        aliases: Vec<ServerName<'static>>,
+        provider: Arc<CryptoProvider>,
+    ) -> Option<Self> {
+        let strict = WebPkiServerVerifier::builder_with_provider(roots.into(), provider.clone()).build().ok()?;
+        Some(Self { strict, provider, bundle: Vec::new(), aliases, takes_common_names: false })
     }
 
     /// For one that is marked as an authority, whose chain rustls refuses to look at.
@@ -60,7 +72,7 @@ impl BundleVerifier {
             Certificate::from_der(der).is_ok_and(|it| !has_extension(&it, rfc5280::ID_CE_NAME_CONSTRAINTS))
         };
         !has_extension(server, rfc5280::ID_CE_SUBJECT_ALT_NAME)
-            && !self.limits_names
+            && self.takes_common_names
             && intermediates.iter().all(is_free)
     }
 }
@@ -84,8 +96,12 @@ impl ServerCertVerifier for BundleVerifier {
             _ if self.bundle.contains(der) || self.has_signed(&server) => check_dates_and_purpose(&server, now)?,
             _ => return Err(refusal),
         }
-        if !(self.may_use_common_name(&server, intermediates) && has_common_name(&server, name)) {
-            verify_server_name(&ParsedCertificate::try_from(der)?, name)?;
+        let (parsed, may_use_common_name) =
+            (ParsedCertificate::try_from(der)?, self.may_use_common_name(&server, intermediates));
+        let fits =
+            |name| (may_use_common_name && has_common_name(&server, name)) || verify_server_name(&parsed, name).is_ok();
+        if !self.aliases.iter().chain([name]).any(fits) {
+            verify_server_name(&parsed, name)?;
         }
         Ok(ServerCertVerified::assertion())
     }

@@ -20,19 +20,44 @@ use self::bundle::BundleVerifier;
 pub use self::identity::identity;
 use self::stream::TlsStream;
 use crate::runtime::fork::PerProcess;
-use crate::runtime::{Error, Result, Status, read_settings};
+use crate::runtime::{Error, Options, Result, Status, read_settings};
 
 /// The DER tags SEQUENCE and `[0]`.
 const TRUSTED_USES: u8 = 0x30;
 const REJECTED_USES: u8 = 0xa0;
 
-/// A configuration that trusts `ca_bundle`, or else the system's roots. It reads files and the environment.
-pub fn client_config(ca_bundle: Option<&str>) -> Result<ConfigBuilder<ClientConfig, WantsClientCert>> {
+/// A file of authorities to trust in place of the system's.
+pub struct Bundle {
+    pub path: String,
+    /// The option or variable that names it.
+    pub source: &'static str,
+}
+
+impl Bundle {
+    pub fn from_options(options: &mut Options) -> Option<Self> {
+        options.text("ca_bundle").map(|path| Self { path, source: "ca_bundle" })
+    }
+}
+
+/// A configuration that trusts `bundle`, or else the system's roots. A certificate for one of `aliases` is good for
+/// any host. It reads files and the environment.
+pub fn client_config(
+    bundle: Option<&Bundle>,
+    aliases: Vec<ServerName<'static>>,
+) -> Result<ConfigBuilder<ClientConfig, WantsClientCert>> {
     let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
     let builder = ClientConfig::builder_with_provider(provider.clone()).with_safe_default_protocol_versions();
     let builder = builder.map_err(|error| Status::Internal.error(error.to_string()))?;
-    let Some(path) = ca_bundle else { return Ok(builder.with_root_certificates(SYSTEM_ROOTS.clone())) };
-    let verifier = BundleVerifier::new(certificates("ca_bundle", path)?, provider)?;
+    let verifier = match bundle {
+        Some(Bundle { path, source }) => BundleVerifier::new(certificates(source, path)?, aliases, provider)
+            .ok_or_else(|| Error::invalid(format!("{source} holds no certificate that can be parsed")).about(source))?,
+        None if !aliases.is_empty()
+            && let Some(verifier) = BundleVerifier::strict(SYSTEM_ROOTS.clone(), aliases, provider) =>
+        {
+            verifier
+        }
+        None => return Ok(builder.with_root_certificates(SYSTEM_ROOTS.clone())),
+    };
     Ok(builder.dangerous().with_custom_certificate_verifier(Arc::new(verifier)))
 }
 
@@ -84,17 +109,21 @@ static SYSTEM_ROOTS: PerProcess<RootCertStore> = PerProcess::new(|| {
 
 pub(super) struct Tls {
     config: Arc<ClientConfig>,
-    has_bundle: bool,
+    bundle_source: Option<&'static str>,
 }
 
 impl Tls {
-    pub fn new(ca_bundle: Option<String>, identity: Option<Arc<SingleCertAndKey>>) -> Result<Self> {
-        let builder = client_config(ca_bundle.as_deref())?;
+    pub fn new(
+        bundle: Option<Bundle>,
+        identity: Option<Arc<SingleCertAndKey>>,
+        aliases: Vec<ServerName<'static>>,
+    ) -> Result<Self> {
+        let builder = client_config(bundle.as_ref(), aliases)?;
         let config = match identity {
             Some(identity) => builder.with_client_cert_resolver(identity),
             None => builder.with_no_client_auth(),
         };
-        Ok(Self { config: config.into(), has_bundle: ca_bundle.is_some() })
+        Ok(Self { config: config.into(), bundle_source: bundle.map(|bundle| bundle.source) })
     }
 
     pub async fn connect(&self, host: &str, tcp: TcpStream) -> Result<TlsStream> {
@@ -102,10 +131,12 @@ impl Tls {
         TlsStream::connect(self.config.clone(), name, tcp).await.map_err(|error| {
             match error.get_ref().and_then(|cause| cause.downcast_ref()) {
                 Some(rustls::Error::InvalidCertificate(_)) => {
-                    let advice = if self.has_bundle {
-                        "it must be X.509 version 3, in date, name this host, and be in ca_bundle or chain to it"
-                    } else {
-                        "for a private authority, set the option ca_bundle"
+                    let advice = match self.bundle_source {
+                        Some(source) => format!(
+                            "it must be X.509 version 3, in date, name this host, and be in {source} or chain to it; that \
+                             file is trusted in place of the system's authorities"
+                        ),
+                        None => "for a private authority, set the option ca_bundle".to_owned(),
                     };
                     Status::Unavailable.error(format!("TLS: {error} ({advice})"))
                 }

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use bytes::Bytes;
 use http::header::AUTHORIZATION;
 use http::{HeaderMap, Request};
 use object_store::azure::{
@@ -16,7 +17,7 @@ use super::tokens::{self, Provider, Token};
 use super::transport::{CloudCall, Peer, Transport, text};
 use super::{Cloud, check_token, check_url, failure, one_attempt};
 use crate::net::Client;
-use crate::runtime::{Env, Error, Options, Result, Scope, Status, causes};
+use crate::runtime::{Env, Error, Options, Result, Scope, Status, causes, decode};
 use crate::store::Location;
 
 /// Azurite's account and key, which are public.
@@ -169,6 +170,17 @@ fn identity(
         }
     }
     Ok((builder, None))
+}
+
+/// object_store puts the federated token's file into its form as it is, even if it is empty or ends in a newline.
+pub fn with_trimmed_token(form: Bytes) -> Result<Bytes> {
+    let mut fields: Vec<_> = form_urlencoded::parse(&form).into_owned().collect();
+    let Some((_, token)) = fields.iter_mut().find(|(name, _)| name == "client_assertion") else { return Ok(form) };
+    *token = decode(token.as_bytes()).trim().to_owned();
+    if token.is_empty() {
+        return Err(Status::Denied.error("cannot get credentials: the file in AZURE_FEDERATED_TOKEN_FILE is empty"));
+    }
+    Ok(form_urlencoded::Serializer::new(String::new()).extend_pairs(fields).finish().into())
 }
 
 /// If these headers tell of a copy that is under way, waits a moment and returns true.

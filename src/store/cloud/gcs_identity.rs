@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use super::failure;
 use super::tokens::Token;
 use super::transport::Transport;
-use crate::runtime::{Env, Error, Result, Status, decode, read_settings, threads};
+use crate::runtime::{Env, Error, Result, Status, decode, read_secret, threads};
 
 const SCOPE: &str = "https://www.googleapis.com/auth/cloud-platform";
 const USUAL_LIFE_SECONDS: u64 = 3600;
@@ -131,7 +131,7 @@ impl Source {
         let refused = |why: String| Status::Denied.error(format!("cannot get credentials: {why}"));
         let content = match self.file.clone() {
             Some(path) => {
-                let read = move || read_settings(&path).map_err(|error| refused(format!("{path}: {error}")));
+                let read = move || read_secret(&path).map_err(|error| refused(format!("{path}: {error}")));
                 threads::blocking(read).await?
             }
             None => {

@@ -19,7 +19,7 @@ use object_store::client::{
 };
 use parking_lot::Mutex;
 
-use super::azure::Signer;
+use super::azure::{Signer, with_trimmed_token};
 use super::tokens::{Token, Tokens};
 use super::{failure, gcs};
 use crate::net::{Client, Download, ExtraStallTimeout};
@@ -118,7 +118,10 @@ impl Transport {
         let streamed = call.payload.lock().take();
         let payload = match streamed {
             Some(payload) => payload,
-            None => body.collect().await.map_err(|error| Status::Internal.error(error.to_string()))?.to_bytes().into(),
+            None => {
+                let body = body.collect().await.map_err(|error| Status::Internal.error(error.to_string()))?.to_bytes();
+                if is_identity { with_trimmed_token(body)? } else { body }.into()
+            }
         };
         let is_for_metadata = ["metadata", "metadata-flavor"].iter().any(|name| head.headers.contains_key(*name));
         let http = match self.peer {

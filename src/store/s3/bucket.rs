@@ -17,6 +17,7 @@ use super::endpoint::Endpoint;
 use super::failure::{Failure, region_header};
 use super::headers::Headers;
 use super::sign::Signer;
+use crate::net::tls::Bundle;
 use crate::net::{Client, Download, ExtraStallTimeout};
 use crate::runtime::metrics::Counter;
 use crate::runtime::{Env, Error, Options, Result, Retry, Scope, SingleFlight, Status};
@@ -96,7 +97,12 @@ impl Bucket {
         }
         // It is meant for Python, and may name a folder.
         let for_requests = env.first(&["REQUESTS_CA_BUNDLE"]).filter(|path| std::path::Path::new(path).is_file());
-        let ca_bundle = config.get(&["AWS_CA_BUNDLE"], "ca_bundle").or(for_requests);
+        let bundles = [
+            (env.first(&["AWS_CA_BUNDLE"]), "AWS_CA_BUNDLE"),
+            (config.get(&[], "ca_bundle"), "the profile's ca_bundle"),
+            (for_requests, "REQUESTS_CA_BUNDLE"),
+        ];
+        let ca_bundle = bundles.into_iter().find_map(|(path, source)| Some(Bundle { path: path?, source }));
         let http = Client::new(scope.runtime(), options, env, ca_bundle)?;
         let instance = Instance::new(&config, &http);
         let help = "Times that a bucket turned out to be in another region.";

@@ -13,7 +13,7 @@ use reqsign_core::{Context, FileRead, HttpSend, ProvideCredential, StaticEnv};
 
 use crate::net::{Client, Payload};
 use crate::runtime::units::format_duration;
-use crate::runtime::{Env, Error, Result, Retry, Status, causes, read_settings, threads};
+use crate::runtime::{Env, Error, Result, Retry, Status, causes, read_secret, threads};
 use crate::store::s3::sign::AwsLc;
 
 const MAX_REPLY: usize = 1 << 20;
@@ -91,12 +91,12 @@ impl HttpSend for ProviderContext {
 
 impl FileRead for ProviderContext {
     async fn file_read(&self, path: &str) -> reqsign_core::Result<Vec<u8>> {
-        read_file(path.to_owned()).await.map(String::into_bytes).map_err(foreign)
+        read_token(path.to_owned()).await.map(String::into_bytes).map_err(foreign)
     }
 }
 
-pub async fn read_file(path: String) -> Result<String> {
-    threads::blocking(move || read_settings(&path).map_err(|error| Error::from(error).context(path))).await
+pub async fn read_token(path: String) -> Result<String> {
+    threads::blocking(move || read_secret(&path).map_err(|error| Error::from(error).context(path))).await
 }
 
 fn foreign(error: Error) -> reqsign_core::Error {

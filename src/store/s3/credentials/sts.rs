@@ -8,7 +8,7 @@ use reqsign_core::SignRequest;
 use serde::Deserialize;
 
 use super::Session;
-use super::context::{ProviderContext, read_file};
+use super::context::{ProviderContext, read_token};
 use crate::runtime::{Error, Result, Status, causes};
 use crate::store::s3::config::Config;
 use crate::store::s3::endpoint::aws_domain;
@@ -82,8 +82,8 @@ impl Role {
         let (action, token) = match proof {
             Proof::Keys(_) => ("AssumeRole", None),
             Proof::TokenFile(path) => {
-                let token = read_file(path.clone()).await.map_err(|error| Status::Denied.error(error.message))?;
-                ("AssumeRoleWithWebIdentity", Some(token.trim().to_owned()))
+                let token = read_token(path.clone()).await.map_err(|error| Status::Denied.error(error.message))?;
+                ("AssumeRoleWithWebIdentity", Some(token))
             }
         };
         let mut form = form_urlencoded::Serializer::new(String::new());
