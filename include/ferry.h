@@ -948,7 +948,7 @@ ferry_status ferry_fs_upload(ferry_fs *fs,
 // processes may ask at once. The request's data is the snapshot's path, and its entries name the directories of the
 // extra files. It reports progress. With the option `identity=true`, a last entry names the snapshot, and its data is text
 // that changes whenever the model does, for use in KV keys. Other options: `mode` (full, no_weights or tokenizer),
-// `exclude`, `offline_after`, `prune_after` and `durable`.
+// `include`, `exclude`, `offline_after`, `prune_after` and `durable`.
 ferry_status ferry_fs_pull_model(ferry_fs *fs,
                                  const char *folder,
                                  const char *directory,

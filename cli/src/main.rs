@@ -18,6 +18,8 @@ mod codes;
 mod option_owners;
 #[path = "../../src/runtime/options_file.rs"]
 mod options_file;
+#[path = "../../src/fs/tree/patterns.rs"]
+mod patterns;
 #[expect(dead_code, reason = "the command uses only some")]
 #[path = "../../src/runtime/text.rs"]
 mod text;
@@ -27,6 +29,7 @@ mod units;
 
 use std::process::ExitCode;
 
+use clap::error::{ContextKind, ContextValue};
 use clap::{CommandFactory, Parser, Subcommand};
 
 use self::commands::{bench, cp, doctor, du, gc, ls, models, rm, verify};
@@ -59,6 +62,9 @@ struct Cli {
     /// Print one JSON object on each line
     #[arg(long, global = true, help_heading = "Common options")]
     json: bool,
+    /// Show no progress, and no report of what was copied or removed
+    #[arg(short, long, global = true, alias = "only-show-errors", help_heading = "Common options")]
+    quiet: bool,
 }
 
 #[derive(Subcommand)]
@@ -111,13 +117,40 @@ fn run(cli: Cli) -> Result<()> {
     }
 }
 
-fn main() -> ExitCode {
-    let cli = Cli::parse();
-    output::set_json(cli.json);
-    let Err(error) = run(cli) else { return ExitCode::SUCCESS };
-    if let Some(code) = signals::exit_code() {
-        return code.into();
+/// What to write here, for a flag or a command of another tool.
+fn counterpart(word: &str) -> Option<&'static str> {
+    Some(match word {
+        "--endpoint-url" => "-o endpoint=URL",
+        "--profile" => "-o profile=NAME",
+        "--region" => "-o region=NAME",
+        "--no-sign-request" => "s3://anonymous@BUCKET",
+        "--delete" => "--prune",
+        "-n" => "--dry-run",
+        "--local-dir" | "sync" => "ferry cp -r FOLDER DESTINATION",
+        "cat" => "ferry cp FILE -",
+        "mv" => "ferry cp, and then ferry rm",
+        "download" => "ferry pull",
+        "upload" => "ferry push",
+        _ => return None,
+    })
+}
+
+fn with_advice(mut error: clap::Error) -> clap::Error {
+    let word = error.get(ContextKind::InvalidArg).or(error.get(ContextKind::InvalidSubcommand));
+    if let Some(ours) = word.and_then(|word| counterpart(&word.to_string())) {
+        error.remove(ContextKind::SuggestedArg);
+        error.remove(ContextKind::SuggestedSubcommand);
+        error.insert(ContextKind::Suggested, ContextValue::StyledStrs(vec![format!("use {ours}").into()]));
     }
-    output::error(&error);
-    error.exit_code().into()
+    error
+}
+
+fn main() -> ExitCode {
+    let cli = Cli::try_parse().unwrap_or_else(|error| with_advice(error).exit());
+    output::configure(cli.json, cli.quiet);
+    match output::go_on(run(cli)) {
+        Ok(_) => output::exit_code().unwrap_or(0),
+        Err(_) => signals::exit_code().unwrap_or(1),
+    }
+    .into()
 }

@@ -1,23 +1,49 @@
 //! All that the command prints. Names come from stores, so nothing that a terminal would act on gets through.
 
 use std::io::{self, ErrorKind, Write};
-use std::sync::LazyLock;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{LazyLock, OnceLock};
 use std::time::{Duration, UNIX_EPOCH};
 
-use indicatif::{HumanBytes, MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
+use indicatif::{HumanBytes, MultiProgress, ProgressBar, ProgressDrawTarget, ProgressFinish, ProgressStyle};
 use serde_json::{Value, json};
 
 use crate::error::{Error, Result};
 use crate::{ffi, signals};
 
 static IS_JSON: AtomicBool = AtomicBool::new(false);
+static IS_QUIET: AtomicBool = AtomicBool::new(false);
+/// Of the first failure that the command went on after.
+static EXIT_CODE: OnceLock<u8> = OnceLock::new();
 /// It draws on stderr, and only if that is a terminal.
 static BARS: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
 
-pub fn set_json(is_json: bool) {
+pub fn configure(is_json: bool, is_quiet: bool) {
     IS_JSON.store(is_json, Relaxed);
+    IS_QUIET.store(is_quiet, Relaxed);
+    if is_quiet {
+        BARS.set_draw_target(ProgressDrawTarget::hidden());
+    }
+}
+
+/// Says what was done, which `--quiet` leaves out.
+pub fn report(text: String, json: Value) -> Result<()> {
+    if IS_QUIET.load(Relaxed) { Ok(()) } else { line(text, json) }
+}
+
+/// As in GNU's tools, one operand's failure is reported and sets the exit code, and the rest are still tried.
+pub fn go_on<T>(result: Result<T>) -> Result<Option<T>> {
+    result.map(Some).or_else(|failure| {
+        signals::check()?;
+        error(&failure);
+        EXIT_CODE.get_or_init(|| failure.exit_code());
+        Ok(None)
+    })
+}
+
+pub fn exit_code() -> Option<u8> {
+    EXIT_CODE.get().copied()
 }
 
 /// Prints one result, in the form that was asked for.
@@ -50,7 +76,7 @@ pub fn note(text: &str) {
     to_stderr(format!("ferry: {text}"), json!({"note": text}));
 }
 
-pub fn error(error: &Error) {
+fn error(error: &Error) {
     let json = json!({"error": error.message, "status": ffi::status_name(error.status)});
     to_stderr(format!("ferry: {}", error.message), json);
 }
@@ -75,6 +101,10 @@ fn printable(text: &str) -> String {
 
 pub fn size(bytes: u64) -> String {
     HumanBytes(bytes).to_string()
+}
+
+pub fn total(entries: u64, bytes: u64) -> String {
+    format!("{entries} {}, {}", if entries == 1 { "entry" } else { "entries" }, size(bytes))
 }
 
 /// In UTC. The library gives 0 for a time that is not known.

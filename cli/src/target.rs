@@ -9,6 +9,7 @@ use crate::error::{Error, Result, at};
 use crate::library::{Fs, Kv};
 use crate::option_owners::Owner;
 use crate::options_file::{self, Setting};
+use crate::patterns::Patterns;
 use crate::units::{ambiguity, parse_duration, parse_size};
 
 const CACHE_FILE: &str = "ferry-cache";
@@ -154,6 +155,15 @@ impl Target {
         Some((Self { rest: format!("{folder}/"), ..self.clone() }, name.to_owned()))
     }
 
+    /// The last part of its path.
+    pub fn name(&self) -> &str {
+        self.rest.trim_end_matches('/').rsplit('/').next().unwrap_or_default()
+    }
+
+    pub fn join(&self, name: &str) -> Self {
+        Self { rest: format!("{}/{name}", self.rest.trim_end_matches('/')), ..self.clone() }
+    }
+
     pub fn with(mut self, name: &str, value: impl ToString) -> Self {
         self = self.without(name);
         self.options.0.extend(Setting::parse(&format!("{name}={}", value.to_string()), None));
@@ -261,7 +271,25 @@ impl Target {
     }
 
     pub fn nothing_there(&self) -> Error {
-        Error::new(FERRY_NOT_FOUND, format!("there is nothing at {}", self.shown()))
+        let advice =
+            if self.rest.contains('*') { "; for a pattern, give the folder with -r and --include" } else { "" };
+        Error::new(FERRY_NOT_FOUND, format!("there is nothing at {}{advice}", self.shown()))
+    }
+
+    pub fn nothing_that_matches(&self, patterns: &Patterns) -> Error {
+        match patterns.is_empty() {
+            true => self.nothing_there(),
+            false => Error::new(FERRY_NOT_FOUND, format!("nothing under {} matches the patterns", self.shown())),
+        }
+    }
+
+    /// For a command that was given no `-r`.
+    pub fn not_a_file(&self, status: i32) -> Error {
+        if self.is_absent() || self.rest.contains('*') {
+            return self.nothing_there();
+        }
+        let advice = if self.has_only_keys() { "all of its keys" } else { "a folder" };
+        Error::new(status, format!("{} is not a file; for {advice}, add -r", self.shown()))
     }
 }
 

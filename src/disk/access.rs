@@ -22,7 +22,7 @@ pub enum Access {
 impl Access {
     /// No more than a file gives, or than a folder gives to what is in it.
     pub fn of(path: &Path, found: &Metadata) -> Self {
-        let mode = 0o066 & if found.is_dir() { (found.mode() & 0o011) * 7 } else { found.mode() };
+        let mode = if found.is_dir() { 0o100 | ((found.mode() & 0o011) * 7) } else { found.mode() & 0o177 };
         // With an ACL, the group's bits are the most that any named user or group has.
         let has_acl = || rustix::fs::getxattr(path, "system.posix_acl_access", &mut [0; 0][..]).is_ok();
         let mode = if mode != without_group(mode) && has_acl() { without_group(mode) } else { mode };
@@ -80,7 +80,7 @@ impl Access {
 
 /// Leaves the group only what everyone has.
 fn without_group(mode: u32) -> u32 {
-    mode & (0o007 | (mode & 0o007) << 3)
+    mode & (0o107 | (mode & 0o007) << 3)
 }
 
 pub fn share(file: &File, group: u32, mode: u32) -> io::Result<()> {

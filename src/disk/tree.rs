@@ -23,6 +23,9 @@ fn files_and_folders(root: &Path) -> Result<(Vec<PathBuf>, Vec<PathBuf>)> {
     while let Some(folder) = folders.get(visited).cloned() {
         visited += 1;
         let path = root.join(&folder);
+        if is_lost_and_found(&path) {
+            continue;
+        }
         for entry in unless_missing(&path, fs::read_dir(&path))?.into_iter().flatten() {
             let entry = at(&path, entry)?;
             let is_folder = at(&path, entry.file_type())?.is_dir();
@@ -30,6 +33,11 @@ fn files_and_folders(root: &Path) -> Result<(Vec<PathBuf>, Vec<PathBuf>)> {
         }
     }
     Ok((found, folders))
+}
+
+/// The top of a volume has one, which only root can read.
+pub fn is_lost_and_found(path: &Path) -> bool {
+    path.ends_with("lost+found") && fs::read_dir(path).is_err_and(|error| error.kind() == ErrorKind::PermissionDenied)
 }
 
 /// The files under `root` that `keep` refuses.
@@ -139,7 +147,7 @@ impl Sources<'_> {
             let is_folder = path.is_dir();
             let (is_own, name) =
                 (is_reserved(name.as_bytes()), [prefix, name, if is_folder { "/" } else { "" }].concat());
-            if is_own || !(self.takes)(&name) {
+            if is_own || !(self.takes)(&name) || is_lost_and_found(&path) {
                 continue;
             }
             // A broken link is an error: passing over it would upload a model with a file missing.

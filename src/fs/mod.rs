@@ -10,6 +10,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 pub use self::files::Extent;
+pub use self::tree::Patterns;
 use crate::runtime::metrics::Counter;
 use crate::runtime::units::{MIB, TIB};
 use crate::runtime::{Options, Result, Runtime, Scope, Status};

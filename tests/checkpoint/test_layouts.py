@@ -35,7 +35,7 @@ def test_a_stale_index_is_blamed_and_can_be_passed_over(folder):
         (["model"], ["consolidated"], "model"),
         (["consolidated.00", "consolidated.01"], ["model-1-of-2", "model-2-of-2"], "consolidated"),
         (["model-1-of-2", "model-2-of-2"], ["model"], "-of-"),
-        (["model-1-of-1"], ["model-1-of-2", "model-2-of-2"], "-of-1"),
+        (["model-1-of-1"], ["model-1-of-2", "model-2-of-2"], "*-of-1.safetensors"),
     ],
 )
 def test_two_layouts_are_never_merged(folder, ours, other, include):

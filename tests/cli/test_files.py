@@ -58,9 +58,9 @@ def test_a_prune_says_what_it_removes(tmp_path):
     target = write_tree(tmp_path / "target", old := {"adapters/sql": b"mine", "stale": b""})
     command = ["cp", "-r", source, target, "--prune", "--exclude", "adapters/"]
     said = ferry(*command, "--dry-run").stdout.splitlines()
-    assert said == ["would copy a", "would remove stale", "would copy 1 entries, 1 B; would remove 1"]
+    assert said == ["would copy a", "would remove stale", "would copy 1 entry, 1 B; would remove 1"]
     assert read_tree(target) == old
-    assert ferry(*command, "--durable").stdout.splitlines() == ["removed stale", "copied 1 entries, 1 B; removed 1"]
+    assert ferry(*command, "--durable").stdout.splitlines() == ["removed stale", "copied 1 entry, 1 B; removed 1"]
     assert read_tree(target) == {"a": b"x", "adapters/sql": b"mine"}
 
 

@@ -40,6 +40,8 @@ def test_a_tree_goes_up_and_comes_down_and_then_is_up_to_date(fs, tmp_path, dest
         ({"include": ["sub/", "emp"]}, ["empty", "sub/b.bin", "sub/é x+%41#/c.json"]),
         ({"exclude": ["*.json", "ty"]}, ["sub/b.bin"]),
         ({"include": "*.json", "exclude": "sub/*/?.[ij]son"}, ["a.json"]),
+        ({"exclude": "*", "include": "*.{bin,txt}"}, ["sub/b.bin"]),
+        ({"exclude": ["/sub/*.bin", "**/.json", "**/a.json", "*[x"]}, ["empty", "sub/é x+%41#/c.json"]),
         ({"include": "sub", "exclude": ".bin"}, ["sub/é x+%41#/c.json"]),
     ],
 )

@@ -1,4 +1,4 @@
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::error::{Result, unless_missing};
 use crate::library::Entry;
@@ -13,17 +13,34 @@ Examples:
   ferry ls cache:///dev/shm/ferry --json")]
 pub struct Args {
     /// A folder, a file or a KV store
-    url: String,
+    #[arg(default_value = ".", value_name = "URL")]
+    urls: Vec<String>,
     /// List the files in all subfolders
-    #[arg(short, long)]
+    #[arg(short, short_alias = 'R', long)]
     recursive: bool,
+    /// It always gives times and sizes, so this changes nothing
+    #[arg(short, hide = true)]
+    long: bool,
     /// Only names that start with this; implies --recursive
     #[arg(long, value_name = "TEXT")]
     prefix: Option<String>,
 }
 
 pub fn run(args: Args, options: Options) -> Result<()> {
-    let (target, mut count) = (Target::new(&args.url, options)?, 0);
+    for url in &args.urls {
+        output::go_on(Target::new(url, options.clone()).and_then(|target| list(&args, target)))?;
+    }
+    Ok(())
+}
+
+fn list(args: &Args, target: Target) -> Result<()> {
+    if target.path().is_some_and(|path| path.is_file()) {
+        return print(single_file(&target)?);
+    }
+    if args.urls.len() > 1 && (target.kind != Kind::Local || !target.is_absent()) {
+        output::line(format!("{}:", target.shown()), Value::Null)?;
+    }
+    let mut count = 0;
     let print = |page: Vec<Entry>| {
         count += page.len();
         print(page)

@@ -2,6 +2,7 @@ pub mod bench;
 pub mod cp;
 pub mod doctor;
 pub mod du;
+mod filter;
 pub mod gc;
 pub mod llama;
 pub mod ls;

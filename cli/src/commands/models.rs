@@ -1,7 +1,8 @@
 use serde_json::json;
 
+use super::filter::{Copied, Durable, Filter, Patterns, pairs};
 use crate::error::{Error, Result};
-use crate::library::{Entry, Request, model_folder};
+use crate::library::model_folder;
 use crate::output;
 use crate::target::{Options, Target};
 
@@ -11,6 +12,7 @@ use crate::target::{Options, Target};
 Examples:
   ferry pull s3://bucket/llama /models/llama --prune-after 30d
   ferry pull s3://bucket/llama --model-id org/llama --mode tokenizer
+  ferry pull s3://bucket/llama /models/llama --include '*.json' --include '*.safetensors'
   ferry pull s3://bucket/adapters --lora llama:support
 
 With --json it also prints the model's identity, for use in KV keys.")]
@@ -26,7 +28,7 @@ pub struct Pull {
     model_id: Option<String>,
     /// Pull this adapter, from the folder of its name under the URL
     #[arg(long, value_name = "BASE:ADAPTER", group = "place")]
-    #[arg(conflicts_with_all = ["mode", "exclude", "offline_after", "prune_after", "extra"])]
+    #[arg(conflicts_with_all = ["mode", "include", "exclude", "offline_after", "prune_after", "extra"])]
     lora: Option<String>,
     /// The cache's folder, in place of the HF_* variables
     #[arg(long, value_name = "DIRECTORY", conflicts_with = "directory")]
@@ -34,9 +36,8 @@ pub struct Pull {
     /// Which files to pull
     #[arg(long, value_parser = ["full", "no_weights", "tokenizer"])]
     mode: Option<String>,
-    /// Leave out files whose paths end in this text, or match this glob; may be repeated
-    #[arg(long, value_name = "PATTERN")]
-    exclude: Vec<String>,
+    #[command(flatten)]
+    patterns: Patterns,
     /// Use the local copy if the store fails, or is silent for this long
     #[arg(long, value_name = "DURATION")]
     offline_after: Option<String>,
@@ -78,82 +79,10 @@ pub struct Identity {
     patterns: Patterns,
 }
 
-#[derive(clap::Args)]
-struct Patterns {
-    /// Only files whose paths hold this text, or match this glob; may be repeated
-    #[arg(long, value_name = "PATTERN")]
-    include: Vec<String>,
-    /// Leave out files whose paths end in this text, or match this glob; may be repeated
-    #[arg(long, value_name = "PATTERN")]
-    exclude: Vec<String>,
-}
-
-#[derive(clap::Args)]
-struct Durable {
-    /// Sync local files, so that they survive a power cut [default: true]
-    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
-    durable: Option<String>,
-}
-
-/// The options of a tree.
-#[derive(clap::Args)]
-pub struct Filter {
-    #[command(flatten)]
-    patterns: Patterns,
-    /// Remove from the destination the files that the source does not have, except those that the patterns leave out
-    #[arg(long)]
-    prune: bool,
-    /// Only name what would be copied and removed
-    #[arg(short = 'n', long)]
-    dry_run: bool,
-    #[command(flatten)]
-    durable: Durable,
-}
-
-impl Patterns {
-    fn options(&self) -> Vec<String> {
-        [pairs("include", &self.include), pairs("exclude", &self.exclude)].concat()
-    }
-}
-
-impl Filter {
-    pub fn options(&self) -> Vec<String> {
-        let flags = [("prune=true", self.prune), ("dry_run=true", self.dry_run)];
-        let flags = flags.into_iter().filter(|flag| flag.1).map(|flag| flag.0.to_owned()).collect();
-        [self.patterns.options(), flags, pairs("durable", &self.durable.durable)].concat()
-    }
-
-    pub fn report(&self, request: &Request) -> Result<()> {
-        let (entries, dry_run) = (request.entries(), self.dry_run);
-        let [copied, removed] = if dry_run { ["would copy", "would remove"] } else { ["copied", "removed"] };
-        output::lines(entries.iter().map(|Entry { name, is_deleted, .. }| {
-            let (verb, kind) = if *is_deleted { (removed, "removed") } else { (copied, "entry") };
-            (format!("{verb} {name}"), json!({"type": kind, "name": name, "dry_run": dry_run}))
-        }))?;
-        let (gone, pending): (Vec<_>, Vec<_>) = entries.iter().partition(|entry| entry.is_deleted);
-        let count = request.progress().files_done + pending.len() as u64;
-        let bytes = request.bytes() + pending.iter().map(|entry| entry.size).sum::<u64>();
-        let pruned = if self.prune { format!("; {removed} {}", gone.len()) } else { String::new() };
-        output::line(
-            format!("{copied} {count} entries, {}{pruned}", output::size(bytes)),
-            json!({"type": "total", "entries": count, "bytes": bytes, "removed": gone.len(), "dry_run": dry_run}),
-        )
-    }
-
-    /// Pruning a whole bucket is a removal like any other.
-    pub fn check(&self, destination: &Target) -> Result<()> {
-        if self.prune && destination.is_root() {
-            return Err(Error::invalid("--prune is refused on a whole store; name a folder in it"));
-        }
-        Ok(())
-    }
-}
-
-fn pairs<'a>(name: &str, values: impl IntoIterator<Item = &'a String>) -> Vec<String> {
-    values.into_iter().map(|value| format!("{name}={value}")).collect()
-}
-
 pub fn pull(args: Pull, options: Options) -> Result<()> {
+    if args.directory.as_ref().is_some_and(|directory| directory.contains('*')) {
+        return Err(Error::invalid("the directory has a *; give each pattern its own --include or --exclude"));
+    }
     let target = Target::new(&args.url, options)?;
     let (fs, cache) = (target.open_fs()?, pairs("cache", &args.cache));
     let common = [vec!["identity=true".to_owned()], pairs("durable", &args.durable.durable)].concat();
@@ -164,11 +93,7 @@ pub fn pull(args: Pull, options: Options) -> Result<()> {
         let extra = |pair: &[String]| Ok((target.beside(&pair[0], None)?.open_fs()?, pair[1].clone()));
         let extras: Vec<_> = args.extra.chunks(2).map(extra).collect::<Result<_>>()?;
         let ages = [pairs("offline_after", &args.offline_after), pairs("prune_after", &args.prune_after)].concat();
-        fs.pull(
-            &directory,
-            &extras,
-            &[common, ages, pairs("mode", &args.mode), pairs("exclude", &args.exclude)].concat(),
-        )?
+        fs.pull(&directory, &extras, &[common, ages, pairs("mode", &args.mode), args.patterns.options()].concat())?
     };
     let (path, identity) = (pulled.data().unwrap_or_default(), pulled.entries().pop().map(|entry| entry.data));
     output::line(&path, json!({"type": "model", "path": path, "identity": identity, "bytes": pulled.bytes()}))
@@ -177,7 +102,9 @@ pub fn pull(args: Pull, options: Options) -> Result<()> {
 pub fn push(args: Push, options: Options) -> Result<()> {
     let target = Target::new(&args.url, options)?;
     args.filter.check(&target)?;
-    args.filter.report(&target.open_fs()?.push(&args.directory, &args.filter.options())?)
+    let mut copied = Copied::new(&args.filter);
+    copied.add_tree(&target.open_fs()?.push(&args.directory, &args.filter.options())?)?;
+    copied.report()
 }
 
 pub fn identity(args: Identity, options: Options) -> Result<()> {

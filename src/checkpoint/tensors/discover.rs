@@ -11,9 +11,9 @@ use crate::checkpoint::atomic::{Checkpoint, Generation};
 use crate::checkpoint::paths::join;
 use crate::checkpoint::{corrupt, fetch, unless_missing};
 use crate::disk::check_relative;
-use crate::fs::Fs;
 use crate::fs::model::marker::{PUSH_MARKER, check_not_pushing};
 use crate::fs::model::shard_names;
+use crate::fs::{Fs, Patterns};
 use crate::runtime::{Job, Result, Status, decode};
 
 const SHARD_SUFFIX: &str = ".safetensors";
@@ -29,8 +29,8 @@ pub struct Search<'a> {
     pub fs: &'a Arc<Fs>,
     pub job: &'a Job,
     pub limit: u64,
-    /// If it has any, a folder's shards are the files whose names hold one of these, whatever else is there.
-    pub include: &'a [String],
+    /// If it has any, a folder's shards are the files that they select, whatever else is there.
+    pub include: &'a Patterns,
 }
 
 impl Search<'_> {
@@ -110,9 +110,9 @@ impl Search<'_> {
         let prefix = join(folder, "");
         let keep = |name: String| {
             let own = &name[prefix.len()..];
-            let is_known = match self.include {
-                [] => own.ends_with(SHARD_SUFFIX) || own.ends_with(INDEX_SUFFIX),
-                parts => own.ends_with(SHARD_SUFFIX) && parts.iter().any(|part| own.contains(part)),
+            let is_known = match self.include.is_empty() {
+                true => own.ends_with(SHARD_SUFFIX) || own.ends_with(INDEX_SUFFIX),
+                false => own.ends_with(SHARD_SUFFIX) && self.include.selects(own),
             };
             (is_known && !own.starts_with('.')).then_some(name)
         };
@@ -121,9 +121,9 @@ impl Search<'_> {
         let url = join(self.fs.scope.name(), folder);
         match &indexes[..] {
             [index] => self.unrivalled(index, self.document(index).await?).await,
-            _ if files.is_empty() => Err(Status::NotFound.error(match self.include {
-                [] => format!("{url} holds no committed checkpoint and no {SHARD_SUFFIX} file"),
-                _ => format!("no {SHARD_SUFFIX} file in {url} matches the option include"),
+            _ if files.is_empty() => Err(Status::NotFound.error(match self.include.is_empty() {
+                true => format!("{url} holds no committed checkpoint and no {SHARD_SUFFIX} file"),
+                false => format!("no {SHARD_SUFFIX} file in {url} matches the option include"),
             })),
             _ => {
                 let stems = files.iter().map(|file| &file[prefix.len()..file.len() - SHARD_SUFFIX.len()]);

@@ -17,7 +17,7 @@ pub use self::shape::{Slice, TensorSpec, deserialize_shape, parse_dtype};
 use super::atomic::Generation;
 use super::plan::{self, Arrival, File, Layout, Piece};
 use super::{Opened, fetch, sub_scope};
-use crate::fs::Fs;
+use crate::fs::{Fs, Patterns};
 use crate::memory::{PendingBuffers, ReadyBuffers, Spans};
 use crate::runtime::codes::*;
 use crate::runtime::units::{GIB, KIB, TIB};
@@ -61,7 +61,8 @@ impl Tensors {
         let generation = options.text("generation").as_deref().map(Generation::parse).transpose()?;
         let limit = options.size("max_header_size", fetch::MAX_HEADER, KIB..=4 * GIB)?;
         let (max_gap, verify) = (options.size("max_gap", 0, 0..=TIB)?, options.flag("verify", true)?);
-        let include = options.list("include");
+        let include =
+            Patterns::new(&options.list("include"), &[]).map_err(|(name, fault)| Error::option(name, fault))?;
         options.finish()?;
         let path = path.to_owned();
         fs.scope.clone().submit_one(OPEN, submit, move |job| async move {

@@ -133,9 +133,7 @@ impl Layout {
         let is_selected = |name: &str| name == hash::NAME || is_asked(name) || present.contains(Path::new(name));
         let unwanted: Files = listed.extract_if(.., |name, _| Mode::of(name) > mode || !is_selected(name)).collect();
         if listed.keys().all(|name| name == hash::NAME) {
-            return Err(
-                Status::NotFound.error("none of its files belongs to the mode that was asked for, and is not excluded")
-            );
+            return Err(Status::NotFound.error("none of its files matches the options mode, include and exclude"));
         }
         revision::check_parts(listed.keys().map(|name| &**name), |it| {
             listed.contains_key(it) || unwanted.contains_key(it)

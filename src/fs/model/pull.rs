@@ -64,7 +64,7 @@ impl Fs {
         submit: Submit,
     ) -> Result<Launch> {
         let (folder, wants_identity) = (folder.to_owned(), options.flag("identity", false)?);
-        let mut rules = Rules::excluding(&mut options)?;
+        let mut rules = Rules::filters(&mut options)?;
         rules.durable = options.flag("durable", true)?;
         let pull = Arc::new(Pull {
             layout: Layout::new(absolute(destination)?),

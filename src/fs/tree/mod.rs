@@ -1,6 +1,7 @@
 //! Whole folders, between a store and the local disk.
 
 mod download;
+mod patterns;
 mod rules;
 pub mod stamp;
 mod upload;
@@ -11,7 +12,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-pub use self::rules::{Rules, is_inside};
+pub use self::patterns::{Patterns, is_inside};
+pub use self::rules::Rules;
 use super::Fs;
 use super::folders::prefix_of;
 use crate::disk::{self, Disk, Lock, SyncBatch};

@@ -11,6 +11,7 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::{describe_file, is_missing};
+use crate::disk::tree::is_lost_and_found;
 use crate::disk::{Access, check_relative, is_reserved};
 use crate::runtime::{Error, Result, Status, TtlCache};
 use crate::store::{List, Meta, Page};
@@ -66,9 +67,7 @@ impl Walk<'_> {
         let path = self.root.join(folder);
         let Some(found) = unless_missing(path.metadata(), &path)? else { return Ok(true) };
         let (identity, access) = ((found.dev(), found.ino()), Access::of(&path, &found).and(above));
-        // The top of a volume has one, which only root can read.
-        let is_lost_and_found = path.ends_with("lost+found") && fs::read_dir(&path).is_err();
-        if is_lost_and_found || self.inside.contains(&identity) {
+        if is_lost_and_found(&path) || self.inside.contains(&identity) {
             return Ok(true);
         }
         self.inside.push(identity);
