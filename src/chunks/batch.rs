@@ -6,22 +6,30 @@ use std::sync::Arc;
 use std::task::{Context, Poll, Waker, ready};
 
 use futures_util::stream::{self, BoxStream};
-use futures_util::{FutureExt, Stream, StreamExt};
+use futures_util::{FutureExt, Stream, StreamExt, TryFutureExt};
 use parking_lot::Mutex;
 use tokio::task::JoinSet;
 
 use super::Record;
-use crate::memory::YieldBudget;
+use crate::memory::{FRAME, YieldBudget};
 use crate::runtime::codes::FERRY_FLAG_PREFIX;
 use crate::runtime::units::MIB;
-use crate::runtime::{Error, Job, Result, Status, in_parallel};
+use crate::runtime::{Error, Job, Result, in_parallel, past_cutoff};
 
 /// What a smaller hit counts as, so that only so many fills wait for the reader to commit them.
 const LEAST_WEIGHT: u64 = MIB / 64;
 
-/// The result of an item that is not run, or not to its end, because an earlier one has failed.
-pub fn past_cutoff() -> Error {
-    Status::Cancelled.error("an earlier item failed")
+/// Cuts `items` into groups of at most `most` bytes, or of one item.
+pub fn in_groups<T>(items: Vec<T>, most: u64, size: impl Fn(&T) -> u64) -> Vec<Vec<T>> {
+    let (mut groups, mut room) = (Vec::<Vec<T>>::new(), 0);
+    for item in items {
+        let weight = size(&item).max(LEAST_WEIGHT);
+        match groups.last_mut() {
+            Some(group) if weight <= room => _ = (group.push(item), room -= weight),
+            _ => _ = (groups.push(vec![item]), room = most.saturating_sub(weight)),
+        }
+    }
+    groups
 }
 
 #[derive(Clone)]
@@ -66,8 +74,11 @@ impl Stream for Results {
         while let Some(source) = &mut self.source {
             match ready!(source.poll_next_unpin(cx)) {
                 Some(Ok(answer)) => {
+                    if self.due.pop_front_if(|next| *next == (answer.0, true)).is_some() {
+                        return Poll::Ready(Some(answer));
+                    }
                     let place = self.due.binary_search_by_key(&answer.0, |(index, _)| *index);
-                    if std::mem::take(&mut self.due[place.expect("a store answers only what it was asked")].1) {
+                    if place.is_ok_and(|place| std::mem::take(&mut self.due[place].1)) {
                         return Poll::Ready(Some(answer));
                     }
                 }
@@ -112,11 +123,11 @@ impl Reporter {
     }
 
     /// Has `tasks` tasks take the steps in order. It suits work that is too quick to be worth a task for each step.
-    /// The tasks take turns with others as if each step moved `bytes`.
-    pub async fn share_out<S: Send, F: Future<Output = Option<Answer>> + Send>(
+    /// A step should move about a frame, since the tasks share cache lines between steps.
+    pub async fn share_out<S: Send, F: Future<Output = Vec<Answer>> + Send>(
         self,
         tasks: usize,
-        (steps, bytes): (impl ExactSizeIterator<Item = S> + Send + 'static, usize),
+        steps: impl ExactSizeIterator<Item = S> + Send + 'static,
         work: impl Fn(S) -> F + Send + Sync + 'static,
     ) -> Result<()> {
         let (tasks, shared) = (tasks.min(steps.len()), Arc::new((Mutex::new(steps), work, self)));
@@ -126,16 +137,23 @@ impl Reporter {
                 let ((steps, work, reporter), mut turn) = (&*shared, YieldBudget::default());
                 let next = || steps.lock().next();
                 while let Some(step) = next() {
-                    if let Some(answer) = work(step).await {
-                        reporter.report([answer]);
-                    }
-                    turn.spend(bytes).await;
-                    tokio::task::consume_budget().await;
+                    reporter.report(work(step).await);
+                    turn.spend(FRAME as usize).await;
                 }
                 Ok(())
             }
         };
         in_parallel(tasks, (0..tasks).map(task), |()| {}).await
+    }
+}
+
+impl Batch<()> {
+    pub fn of(keys: Vec<String>, request: u64, job: Job) -> Self {
+        Self {
+            items: keys.into_iter().enumerate().map(|(index, key)| Item { index, key, data: () }).collect(),
+            request,
+            job,
+        }
     }
 }
 
@@ -147,6 +165,15 @@ impl<T: Send + 'static> Batch<T> {
 
     pub fn refuse(self, error: Error) -> Results {
         self.results(|_| stream::iter([Err(error)]))
+    }
+
+    /// The results that `work` gives all at once.
+    pub fn answering<A, F>(self, work: impl FnOnce(Self) -> F) -> Results
+    where
+        A: Iterator<Item = Answer> + Send + 'static,
+        F: Future<Output = Result<A>> + Send + 'static,
+    {
+        self.results(|batch| work(batch).map_ok(|answers| stream::iter(answers.map(Ok))).try_flatten_stream())
     }
 
     /// The results that `work` reports. Its own error is for the items that it has not.

@@ -14,12 +14,12 @@ use async_trait::async_trait;
 use futures_util::future::BoxFuture;
 use tokio::time::Instant;
 
-use self::batch::Reporter;
-pub use self::batch::{Answer, Batch, Item, Results, past_cutoff};
+pub use self::batch::{Answer, Batch, Item, Results};
+use self::batch::{Reporter, in_groups};
 pub use self::breaker::{Access, Breaker, BreakerOptions};
 #[cfg(test)]
 pub use self::cache::region_starts as cache_regions;
-pub use self::cache::{Cache, KeyHold, Pin};
+pub use self::cache::{Cache, Event, KeyHold, Pin};
 use self::objects::Objects;
 pub use self::record::Record;
 use self::valkey::{Valkey, ValkeyUrl};
@@ -105,6 +105,8 @@ pub enum Lookup {
     Layering,
     /// Only to keep the chunks from being evicted. It counts in no hit rate.
     Touch,
+    /// The same, and never answered from what the handle remembers.
+    Fresh,
 }
 
 #[async_trait]

@@ -73,6 +73,11 @@ impl Disk {
         Ok(Self { pool: disks.pool.clone(), turns })
     }
 
+    #[cfg(test)]
+    pub fn has_threads(&self) -> bool {
+        self.pool.is_some()
+    }
+
     /// Once it has had its turn, `work` runs to its end even if this future is dropped.
     pub async fn run<T: Send + 'static>(&self, work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
         let Some(pool) = &self.pool else { return work() };

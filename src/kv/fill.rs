@@ -11,8 +11,8 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use bytes::Bytes;
-use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
+use futures_util::{FutureExt, StreamExt};
 use parking_lot::Mutex;
 use tokio::sync::{OnceCell, oneshot};
 use tokio::time::{Instant, sleep, timeout};
@@ -21,8 +21,9 @@ use super::meter::Access;
 use super::stack::Stack;
 use super::tier::Tier;
 use super::write::{Change, Write};
-use crate::chunks::{Batch, Claim, Destination, Fill, IsIntact, Item, Record, Verdict};
-use crate::memory::{Crc, Landing, Sink, Writer};
+use crate::chunks::{Batch, Claim, Destination, Fill, IsIntact, Item, Lookup, Medium, Record, Verdict};
+use crate::memory::{Crc, Frame, Landing, Sink, Writer};
+use crate::runtime::codes::FERRY_PRIORITY_BULK;
 use crate::runtime::{Error, Job, Result, Status};
 
 /// How long a close waits for fills, so that a program which gets and then exits still leaves its caches warm.
@@ -99,7 +100,7 @@ impl Tee {
         };
         for filling in fillings {
             match result {
-                Ok(record) => filling.commit_later(record.clone()),
+                Ok(record) => filling.commit_later(record.clone(), self),
                 // Another takes over, or this get claims the key again for the next store.
                 Err(error) if error.status == Status::Cancelled || self.level < self.stack.last_level() => {}
                 Err(_) => filling.fill.stop_sharing(),
@@ -171,21 +172,24 @@ impl Filling {
         self.sink.get_or_init(|| self.fill.sink(size)).await.as_ref().map_err(Error::clone)
     }
 
-    fn commit_later(self: Arc<Self>, record: Record) {
+    fn commit_later(self: Arc<Self>, record: Record, tee: &Tee) {
         let Ok(guard) = self.tier.scope.enter() else { return };
+        // A cache revokes a claim in any process, and Valkey remembers a delete.
+        let is_blind = matches!(self.tier.medium, Medium::Files | Medium::Bucket);
+        let origin = is_blind.then(|| (tee.stack.tiers[tee.level].clone(), tee.item.key.clone()));
         guard.spawn(async move {
             let (tier, began, size) = (&self.tier, Instant::now(), record.size);
             let closed = tier.scope.closing().then(|()| sleep(CLOSE_GRACE));
             let result = tokio::select! {
                 biased;
-                result = timeout(tier.timeout, self.commit(record)) => result,
+                result = timeout(tier.timeout, self.commit(record, origin)) => result,
                 () = closed => return,
             };
             let result = result.unwrap_or_else(|_| Err(Status::Timeout.error("it took too long")));
             // Only a cache can still commit after close, and that is no fault of the other tiers.
             if let Some(meter) =
                 tier.meter.as_ref().filter(|_| !result.as_ref().is_err_and(|error| error.status == Status::Closed))
-                && let Some(error) = meter.record(Access::Fill, began.elapsed(), result.as_ref().map(|()| size))
+                && let Some(error) = meter.tally(Access::Fill).record(began.elapsed(), result.as_ref().map(|()| size))
             {
                 self.fill.stop_sharing();
                 tier.warn(&error.clone().context("filling it"));
@@ -193,7 +197,7 @@ impl Filling {
         });
     }
 
-    async fn commit(&self, mut record: Record) -> Result<()> {
+    async fn commit(&self, mut record: Record, origin: Option<(Arc<Tier>, String)>) -> Result<()> {
         self.failure.get().cloned().map_or(Ok(()), Err)?;
         self.sink(record.size).await?;
         let (mut parts, mut whole) = (std::mem::take(&mut *self.parts.lock()), Crc::default());
@@ -203,7 +207,23 @@ impl Filling {
             whole = whole.then(crc);
         }
         record.crc.get_or_insert(whole.value);
-        self.fill.commit(&record).await
+        self.fill.commit(&record).await?;
+        let Some((origin, key)) = origin else { return Ok(()) };
+        // Another process's delete goes to the origin first. So it has yet to come to this tier, or shows there by now.
+        let job = Job::background(self.tier.scope.enter()?, FERRY_PRIORITY_BULK);
+        let batch = |tier: &Tier| Batch::of(vec![tier.name_of(&key)], 0, job.clone());
+        let found = origin.store.clone().exists(batch(&origin), Lookup::Fresh).next().await;
+        if !matches!(found, Some((_, Err(Error { status: Status::NotFound, .. })))) {
+            return Ok(());
+        }
+        self.tier
+            .store
+            .clone()
+            .delete(batch(&self.tier))
+            .next()
+            .await
+            .map_or(Ok(()), |(_, result)| result.map(drop))?;
+        Err(Status::Conflict.error("it has been deleted meanwhile"))
     }
 }
 
@@ -231,17 +251,14 @@ struct TeeWriter {
 
 impl TeeWriter {
     /// Before the caller's writer has the frame, since a restore may then hand that memory to the engine.
-    async fn copy(&mut self, frame: Bytes) {
+    async fn copy(&mut self, frame: Frame) {
         let Self { filling, range, size, own, crc, .. } = self;
         let write = async {
             let own = match own {
                 Some(own) => own,
                 none => none.insert(filling.sink(*size).await?.writer(range.clone())),
             };
-            match crc {
-                Some(crc) => own.write_summed(frame, crc).await,
-                None => own.write(frame).await,
-            }
+            own.write_frame(frame, crc.as_mut()).await
         };
         if filling.failure.get().is_none() {
             filling.has_moved.store(true, Relaxed);
@@ -253,13 +270,14 @@ impl TeeWriter {
 #[async_trait]
 impl Writer for TeeWriter {
     async fn write(&mut self, frame: Bytes) -> Result<()> {
-        self.copy(frame.clone()).await;
-        self.caller.write(frame).await
+        self.write_frame(frame.into(), None).await
     }
 
-    async fn write_summed(&mut self, frame: Bytes, crc: &mut Crc) -> Result<()> {
+    async fn write_frame(&mut self, frame: Frame, crc: Option<&mut Crc>) -> Result<()> {
+        // Both must get the same bytes, since only the caller's are checked.
+        let frame = Frame::from(frame.into_bytes());
         self.copy(frame.clone()).await;
-        self.caller.write_summed(frame, crc).await
+        self.caller.write_frame(frame, crc).await
     }
 
     /// The tier is then filled from the caller's memory, which only a stored checksum can vouch for.

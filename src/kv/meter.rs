@@ -1,6 +1,9 @@
 //! What each tier, and the store behind them, has been asked and how it answered.
 
+use std::sync::Arc;
 use std::time::Duration;
+
+use prometheus::local::LocalHistogram;
 
 use crate::runtime::metrics::{Counter, Histogram};
 use crate::runtime::{Error, Scope, Status};
@@ -23,7 +26,7 @@ struct Series {
 }
 
 /// By `Access`.
-pub struct Meter([Series; 5]);
+pub struct Meter([Arc<Series>; 5]);
 
 impl Meter {
     pub fn new(scope: &Scope, tier: &str) -> Self {
@@ -52,21 +55,48 @@ impl Meter {
                 seconds: seconds.with_label_values(&[tier, operation]),
             }
         };
-        Self(["get", "exists", "put", "delete", "fill"].map(series))
+        Self(["get", "exists", "put", "delete", "fill"].map(series).map(Arc::new))
     }
 
+    pub fn tally(&self, access: Access) -> Tally {
+        let series = self.0[access as usize].clone();
+        Tally { seconds: series.seconds.local(), series, results: [0; 3], bytes: 0 }
+    }
+}
+
+/// Adds up results, since the series' cache lines are shared. It passes them on when it is flushed or dropped.
+pub struct Tally {
+    series: Arc<Series>,
+    results: [u64; 3],
+    bytes: u64,
+    seconds: LocalHistogram,
+}
+
+impl Tally {
     /// Gives the error, if it is a fault of the store's.
-    pub fn record<'a>(&self, access: Access, took: Duration, result: Result<u64, &'a Error>) -> Option<&'a Error> {
-        let Series { results: [ok, miss, failed], bytes, seconds } = &self.0[access as usize];
-        let (counter, fault) = match result.map_err(|error| error.status) {
-            Ok(_) => (ok, None),
+    pub fn record<'a>(&mut self, took: Duration, result: Result<u64, &'a Error>) -> Option<&'a Error> {
+        let (kind, fault) = match result.map_err(|error| error.status) {
+            Ok(_) => (0, None),
             Err(Status::Cancelled) => return None,
-            Err(Status::NotFound | Status::Conflict | Status::SizeMismatch) => (miss, None),
-            Err(_) => (failed, result.err()),
+            Err(Status::NotFound | Status::Conflict | Status::SizeMismatch) => (1, None),
+            Err(_) => (2, result.err()),
         };
-        counter.inc();
-        seconds.observe(took.as_secs_f64());
-        bytes.inc_by(result.unwrap_or(0));
+        self.results[kind] += 1;
+        self.bytes += result.unwrap_or(0);
+        self.seconds.observe(took.as_secs_f64());
         fault
+    }
+
+    pub fn flush(&mut self) {
+        self.seconds.flush();
+        let counts = std::mem::take(&mut self.results).into_iter().zip(&self.series.results);
+        let all = [(std::mem::take(&mut self.bytes), &self.series.bytes)].into_iter().chain(counts);
+        all.filter(|(count, _)| *count > 0).for_each(|(count, counter)| counter.inc_by(count));
+    }
+}
+
+impl Drop for Tally {
+    fn drop(&mut self) {
+        self.flush();
     }
 }

@@ -28,8 +28,8 @@ use self::paged::ToRewrite;
 use self::read::{Read, Wanted};
 use self::stack::Stack;
 use self::write::{Change, Write};
-use crate::chunks::{Address, Destination, PutMode};
-use crate::memory::{PendingBuffers, Source, Spans};
+use crate::chunks::{Address, Destination, Medium, PutMode};
+use crate::memory::{FRAME, PendingBuffers, Source, Spans};
 use crate::runtime::codes::*;
 use crate::runtime::units::{GIB, TIB};
 use crate::runtime::{
@@ -57,6 +57,8 @@ const PING: Operation = Operation { name: "ping", ..LIST };
 const FLUSH: Operation = Operation { name: "flush", ..DELETE };
 
 const MAX_KEYS_TO_REWRITE: usize = 4096;
+/// About half a millisecond of lookups.
+const MOST_QUICK_KEYS: usize = 2048;
 
 pub struct Item {
     pub key: String,
@@ -90,15 +92,23 @@ impl Kv {
 
     pub fn get(&self, items: Vec<Item>, submit: Submit) -> Result<Launch> {
         let (pending, stack) = (self.lease(&items, &submit)?, self.stack.clone());
-        self.scope.submit(GET, submit, items.len(), move |job| async move {
+        let is_small = pending.is_host_only() && items.iter().map(|item| item.spans.size()).sum::<u64>() <= FRAME;
+        let launch = self.scope.submit(GET, submit, items.len(), move |job| async move {
             let (buffers, allow_short) = (pending.ready(&job).await?, job.has_flag(FERRY_FLAG_ALLOW_SHORT));
             let wanted = |Item { key, spans }| {
                 Wanted::new(key, Some(Arc::new(CallerSpans { buffer: buffers.buffer(spans), allow_short })))
             };
             let read = Read::new(stack, job.clone(), items.into_iter().map(wanted).collect());
-            read.run(|index, result| _ = job.finish(index, result)).await;
+            read.run(|index, result| _ = job.finish(index, result.map(|record| record.size))).await;
             Ok(())
-        })
+        });
+        launch.map(|launch| if is_small { self.ram_first(launch) } else { launch })
+    }
+
+    /// Lets the caller's thread serve what is in RAM.
+    fn ram_first(&self, launch: Launch) -> Launch {
+        let is_quick = self.stack.tiers[0].medium == Medium::RamCache && launch.request.item_count() <= MOST_QUICK_KEYS;
+        if is_quick { launch.here_first(&self.scope) } else { launch }
     }
 
     /// A get into memory of our own, which the request hands out as an entry for each item.
@@ -120,6 +130,7 @@ impl Kv {
                 wanted.map(|(item, memory)| Wanted::new(item.key, Some(memory.clone() as Arc<dyn Destination>)));
             let read = Read::new(stack, job, wanted.collect()).run(move |index, result| {
                 let Entries(job, entries) = &mut entries;
+                let result = result.map(|record| record.size);
                 if let Ok(size) = result {
                     (entries[index].size, entries[index].data) = (size, memory[index].take());
                 }
@@ -135,12 +146,13 @@ impl Kv {
 
     pub fn exists(&self, items: Vec<Item>, submit: Submit) -> Result<Launch> {
         let stack = self.stack.clone();
-        self.scope.submit(EXISTS, submit, items.len(), move |job| async move {
+        let launch = self.scope.submit(EXISTS, submit, items.len(), move |job| async move {
             let read =
                 Read::new(stack, job.clone(), items.into_iter().map(|item| Wanted::new(item.key, None)).collect());
-            read.run(|index, result| _ = job.finish(index, result)).await;
+            read.run(|index, result| _ = job.finish(index, result.map(|record| record.size))).await;
             Ok(())
-        })
+        });
+        launch.map(|launch| self.ram_first(launch))
     }
 
     pub fn put(&self, items: Vec<Item>, submit: Submit) -> Result<Launch> {

@@ -23,9 +23,12 @@ use super::fill::Tee;
 use super::meter::Access;
 use super::stack::Stack;
 use super::tier::Call;
-use crate::chunks::{Batch, ChunkStore, Destination, Item, Lookup, Record, Verdict, past_cutoff};
+use crate::chunks::{Batch, ChunkStore, Destination, Item, Lookup, Medium, Record, Verdict};
 use crate::runtime::codes::{FERRY_FLAG_LOCAL, FERRY_FLAG_PREFETCH, FERRY_FLAG_PREFIX, FERRY_PRIORITY_GET};
 use crate::runtime::{Job, Result, Status};
+
+/// A lookup of more keys has a probe even in a cache.
+const LONG_LOOKUP: usize = 256;
 
 /// An item of the request.
 pub struct Wanted {
@@ -100,28 +103,30 @@ impl Read {
         }
     }
 
-    /// Gives each item's size or error to `on_result`, once.
-    pub async fn run(mut self, mut on_result: impl FnMut(usize, Result<u64>) + Send) {
+    /// Gives each item's result to `on_result`, once, but for those past the cutoff.
+    pub async fn run(mut self, mut on_result: impl FnMut(usize, Result<Record>) + Send) {
         let due: Vec<_> = (0..self.wanted.len()).filter(|index| !self.wanted[*index].is_done).collect();
         match self.waiting.first_mut() {
             Some(nearest) => *nearest = due,
             None => due.into_iter().for_each(|index| self.pass_over(0, index, &mut on_result)),
         }
+        // The first poll may be on the caller's thread, which goes no farther than RAM.
+        let mut reach = if self.stack.tiers[0].medium == Medium::RamCache { 1 } else { usize::MAX };
         poll_fn(|cx| {
             loop {
-                (0..self.waiting.len()).for_each(|level| self.send(level, &mut on_result));
+                (0..self.waiting.len().min(reach)).for_each(|level| self.send(level, &mut on_result));
                 if self.is_done() {
                     return Poll::Ready(());
                 }
                 if !self.take_news(cx, &mut on_result) {
+                    if std::mem::replace(&mut reach, usize::MAX) == 1 {
+                        cx.waker().wake_by_ref();
+                    }
                     return Poll::Pending;
                 }
             }
         })
         .await;
-        self.calls.clear();
-        let unfinished = (self.leading..self.wanted.len()).filter(|index| !self.wanted[*index].is_done);
-        unfinished.for_each(|index| on_result(index, Err(past_cutoff())));
     }
 
     fn is_done(&self) -> bool {
@@ -129,7 +134,7 @@ impl Read {
     }
 
     /// Sends the items that wait at a level, or only the probe, or none yet.
-    fn send(&mut self, level: usize, on_result: &mut impl FnMut(usize, Result<u64>)) {
+    fn send(&mut self, level: usize, on_result: &mut impl FnMut(usize, Result<Record>)) {
         // Only a cache gives its misses together. Those of any other tier are gathered, to go on in order.
         let is_gathering =
             |(nearer, ..): &(usize, _, _)| *nearer < level && !self.stack.tiers[*nearer].medium.is_cache();
@@ -145,12 +150,16 @@ impl Read {
 
         let (Wanted { key, destination, .. }, mut on_found) = (&self.wanted[first], None);
         let size = destination.as_ref().map_or(0, |destination| destination.likely_size());
-        if level >= self.probed && !tier.medium.is_cache() {
+        let is_long_lookup = self.is_lookup && level == 0 && tier.medium.is_cache() && self.wanted.len() > LONG_LOOKUP;
+        if level >= self.probed && (is_long_lookup || !tier.medium.is_cache()) {
             if self.probe.as_ref().is_some_and(|probe| probe.index < first) {
                 self.waiting[level] = indexes;
                 return;
             }
-            if self.probe.is_some() || tier.store.needs_probe(&tier.name_of(key), size, indexes.len(), &self.job) {
+            if self.probe.is_some()
+                || is_long_lookup
+                || tier.store.needs_probe(&tier.name_of(key), size, indexes.len(), &self.job)
+            {
                 let (sender, found) = oneshot::channel();
                 (on_found, self.probe) = (Some(sender), Some(Probe { index: first, level, found: Some(found) }));
                 self.waiting[level] = indexes.split_off(1);
@@ -205,7 +214,7 @@ impl Read {
     }
 
     /// Acts on all that has happened since the last call. False if nothing has.
-    fn take_news(&mut self, cx: &mut Context<'_>, on_result: &mut impl FnMut(usize, Result<u64>)) -> bool {
+    fn take_news(&mut self, cx: &mut Context<'_>, on_result: &mut impl FnMut(usize, Result<Record>)) -> bool {
         let (mut calls, mut has_news) = (std::mem::take(&mut self.calls), false);
         calls.retain_mut(|(level, first, call)| {
             while !self.is_done() && !self.job.is_past_cutoff(*first) {
@@ -246,7 +255,7 @@ impl Read {
         level: usize,
         index: usize,
         result: Result<Record>,
-        on_result: &mut impl FnMut(usize, Result<u64>),
+        on_result: &mut impl FnMut(usize, Result<Record>),
     ) {
         let (tier, wanted) = (&self.stack.tiers[level], &mut self.wanted[index]);
         if let Some((level, verdict)) = wanted.tee.take().and_then(|tee| tee.end(&result)) {
@@ -264,11 +273,11 @@ impl Read {
                 return self.pass_over(level + 1, index, on_result);
             }
         }
-        self.finish(index, result.map(|record| record.size), on_result);
+        self.finish(index, result, on_result);
     }
 
     /// The tiers before `level` do not have the item.
-    fn pass_over(&mut self, level: usize, index: usize, on_result: &mut impl FnMut(usize, Result<u64>)) {
+    fn pass_over(&mut self, level: usize, index: usize, on_result: &mut impl FnMut(usize, Result<Record>)) {
         match self.waiting.get_mut(level) {
             Some(waiting) => waiting.push(index),
             None => {
@@ -278,7 +287,7 @@ impl Read {
         }
     }
 
-    fn finish(&mut self, index: usize, result: Result<u64>, on_result: &mut impl FnMut(usize, Result<u64>)) {
+    fn finish(&mut self, index: usize, result: Result<Record>, on_result: &mut impl FnMut(usize, Result<Record>)) {
         if let Some(probe) = self.probe.take_if(|probe| probe.index == index)
             && result.is_ok()
         {

@@ -10,10 +10,10 @@ use parking_lot::Mutex;
 use tokio::time::{Instant, Sleep, sleep, timeout};
 
 use super::claim::LocalClaims;
-use super::meter::{Access, Meter};
+use super::meter::{Access, Meter, Tally};
 use super::stale::StaleKeys;
 use crate::chunks::{
-    self, Address, Answer, Batch, Breaker, BreakerOptions, ChunkStore, Item, LAST_STORE, Lookup, Medium, Results,
+    self, Address, Answer, Batch, Breaker, BreakerOptions, ChunkStore, LAST_STORE, Lookup, Medium, Results,
 };
 use crate::runtime::units::format_duration;
 use crate::runtime::{Error, Job, Options, Result, Scope, Status};
@@ -120,13 +120,13 @@ impl Tier {
             Err(error) => batch.refuse(error),
         };
         let (began, silence) = (Instant::now(), self.breaker.as_ref().map(|_| Box::pin(sleep(self.timeout))));
-        Call { tier: self.clone(), access, results, began, heard: began, silence }
+        let tally = self.meter.as_ref().map(|meter| meter.tally(access));
+        Call { tier: self.clone(), tally, results, began, heard: began, is_in_burst: false, silence }
     }
 
     /// Counts as a use of each chunk, the first as the latest, and in no metric.
     pub async fn touch(&self, names: Vec<String>, request: u64, job: &Job) {
-        let items = names.into_iter().enumerate().map(|(index, key)| Item { index, key, data: () }).collect();
-        let batch = Batch { items, request, job: job.clone() };
+        let batch = Batch::of(names, request, job.clone());
         if !batch.items.is_empty() && self.check_health().is_ok() {
             let _ = timeout(self.timeout, self.store.clone().exists(batch, Lookup::Touch).count()).await;
         }
@@ -149,10 +149,12 @@ fn silence(name: &str, limit: Duration) -> Error {
 /// The results of one call on a tier, which are counted, and fail if it falls silent.
 pub struct Call {
     tier: Arc<Tier>,
-    access: Access,
+    tally: Option<Tally>,
     results: Results,
     began: Instant,
     heard: Instant,
+    /// Results that are ready together share a look at the clock.
+    is_in_burst: bool,
     silence: Option<Pin<Box<Sleep>>>,
 }
 
@@ -160,15 +162,21 @@ impl Stream for Call {
     type Item = Answer;
 
     fn poll_next(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Answer>> {
-        let Self { tier, access, results, began, heard, silence } = self.get_mut();
+        let Self { tier, tally, results, began, heard, is_in_burst, silence } = self.get_mut();
         loop {
             if let Poll::Ready(answer) = results.poll_next_unpin(cx) {
-                if let Some((meter, (_, result))) = tier.meter.as_ref().zip(answer.as_ref()) {
-                    *heard = Instant::now();
+                if let Some((tally, (_, result))) = tally.as_mut().zip(answer.as_ref()) {
+                    if !std::mem::replace(is_in_burst, true) {
+                        *heard = Instant::now();
+                    }
                     let result = result.as_ref().map(|record| record.size);
-                    meter.record(*access, *heard - *began, result).inspect(|error| tier.warn(error));
+                    tally.record(*heard - *began, result).inspect(|error| tier.warn(error));
                 }
                 return Poll::Ready(answer);
+            }
+            if std::mem::take(is_in_burst) {
+                *heard = Instant::now();
+                tally.iter_mut().for_each(Tally::flush);
             }
             let Some(silence) = silence else { return Poll::Pending };
             ready!(silence.poll_unpin(cx));

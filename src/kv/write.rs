@@ -4,20 +4,19 @@
 //! revokes that.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use futures_util::StreamExt;
 use futures_util::future::{join, join_all};
 use tokio::sync::mpsc::unbounded_channel;
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 
 use super::backlog::{Backlog, Room};
 use super::meter::Access;
 use super::stack::Stack;
 use super::tier::Tier;
-use crate::chunks::{Batch, ChunkStore, Fill, Item, KeyHold, Pin, PutMode};
+use crate::chunks::{Batch, ChunkStore, Event, Fill, Item, KeyHold, Pin, PutMode};
 use crate::memory::{HostCopy, Source};
-use crate::runtime::{Backoff, Job, Result, Status};
+use crate::runtime::{Job, Result, Status};
 
 /// As `Write::levels`.
 pub const EVERY_LEVEL: u32 = u32::MAX;
@@ -192,18 +191,15 @@ impl Tier {
     async fn hold(&self, change: &Change, writes: Vec<&mut Write>) {
         let Some(cache) = self.store.clone().as_cache() else { return };
         let names: Vec<_> = writes.iter().map(|write| self.name_of(&write.key)).collect();
-        // The kernel's wait for a lock cannot be cancelled.
-        let mut backoff = Backoff::new(Duration::from_millis(1), Duration::from_millis(20));
+        let mut waiter = cache.waiter();
         while self.check_health().is_ok() {
-            match timeout(self.timeout, cache.try_hold(&names, change.put.is_none()))
-                .await
-                .unwrap_or_else(|_| Err(self.time_out()))
-            {
+            let holds = timeout(self.timeout, cache.try_hold(&names, change.put.is_none())).await;
+            match holds.unwrap_or_else(|_| Err(self.time_out())) {
                 Ok(Some(holds)) => return writes.into_iter().zip(holds).for_each(|(write, hold)| write.hold = hold),
                 Ok(None) => self.scope.note_trouble(&Status::Busy.error("another handle is uploading one of its keys")),
                 Err(_) => return,
             }
-            sleep(backoff.next()).await;
+            let _ = timeout(self.timeout, waiter.until(Event::UploadEnded)).await;
         }
     }
 

@@ -1,10 +1,7 @@
 //! The only way to the caller's bytes. All that can reach them holds the job, so the request outlasts every access.
 
 use std::ops::Range;
-use std::sync::atomic::Ordering::Acquire;
-use std::sync::atomic::fence;
 use std::sync::{Arc, Weak};
-use std::time::Duration;
 
 use async_trait::async_trait;
 use bytes::Bytes;
@@ -12,11 +9,15 @@ use futures_util::{StreamExt, stream};
 use parking_lot::Mutex;
 
 use super::cuda::{DeviceBuffer, DeviceMapping, HostCopy, Regions};
-use super::{ByteStream, Crc, DataPath, FRAME, Landing, Memory, Sink, Source, Span, Spans, Writer, copy};
+use super::{ByteStream, Counted, Crc, DataPath, FRAME, Frame, Landing, Memory, Sink, Source, Spans, Writer, copy};
 use crate::runtime::{Job, Result, Scope, Status, Submit};
 
+/// Spans that are shorter than this are copied by way of a block, so that they share the work of summing them.
+const SHORT_SPAN: u64 = 2048;
+const GATHERED: u64 = 16 << 10;
+
 /// A request's claim on the caller's memory. It is made inside submit, on the caller's thread.
-pub struct PendingBuffers(DeviceMapping, DataPath);
+pub struct PendingBuffers(Option<DeviceMapping>, DataPath);
 
 impl PendingBuffers {
     /// `all` must be every span that the request will touch.
@@ -24,14 +25,18 @@ impl PendingBuffers {
         let on_device: Vec<_> = all.into_iter().filter(|spans| spans.has_device()).collect();
         let path = DataPath::of(scope.runtime());
         if on_device.is_empty() && submit.cuda_stream.is_none() {
-            return Ok(Self(DeviceMapping::default(), path));
+            return Ok(Self(None, path));
         }
-        Ok(Self(DeviceMapping::new(scope, submit.cuda_stream, &on_device)?, path))
+        Ok(Self(Some(DeviceMapping::new(scope, submit.cuda_stream, &on_device)?), path))
+    }
+
+    pub fn is_host_only(&self) -> bool {
+        self.0.is_none()
     }
 
     /// Waits until the memory may be touched.
     pub async fn ready(self, job: &Job) -> Result<ReadyBuffers> {
-        Ok(ReadyBuffers { regions: self.0.ready(job).await?, job: job.clone(), path: self.1 })
+        Ok(ReadyBuffers { regions: self.0.unwrap_or_default().ready(job).await?, job: job.clone(), path: self.1 })
     }
 }
 
@@ -53,33 +58,35 @@ impl ReadyBuffers {
 /// Spans under lease.
 #[derive(Clone)]
 pub struct Buffer {
-    leased: Arc<LeasedSpans>,
+    leased: Lease,
     /// `None` if every span is host memory.
     regions: Option<Arc<Regions>>,
 }
 
 impl Buffer {
-    /// Host memory of our own, which stays valid while `owner` lives.
-    pub fn kept_by(owner: Arc<dyn Send + Sync>, spans: Spans, path: DataPath) -> Self {
-        Self { leased: LeasedSpans::new(spans, Owner::Ferry(owner), path), regions: None }
+    /// Host memory of our own, which stays valid while `keeper` lives. Others may write it only if it `may_change`.
+    pub fn kept_by(keeper: Arc<dyn Send + Sync>, spans: Spans, path: DataPath, may_change: bool) -> Self {
+        Self { leased: LeasedSpans::new(spans, Owner::Ferry { _keeper: keeper, may_change }, path), regions: None }
     }
 
-    /// False once nothing else can touch the spans: no clone, no writer of a failed attempt and no GPU copy.
-    pub fn is_shared(&self) -> bool {
-        let is_shared = Arc::strong_count(&self.leased) > 1;
-        fence(Acquire);
-        is_shared
-    }
-
-    /// Between two looks at `is_shared`. It is rare enough for polling.
-    pub async fn pause() {
-        tokio::time::sleep(Duration::from_millis(1)).await;
-    }
-
+    /// Waits until nothing else can touch the spans: no clone, no writer of a failed attempt and no GPU copy.
     pub async fn unshared(&self) {
-        while self.is_shared() {
-            Self::pause().await;
-        }
+        self.leased.alone().await;
+    }
+
+    /// `None` if it has device spans.
+    pub(super) fn frames(&self, mut range: Range<u64>) -> Option<impl Iterator<Item = Frame> + use<>> {
+        let leased = self.regions.is_none().then(|| self.leased.clone())?;
+        Some(std::iter::from_fn(move || {
+            let next = |most: u64| range.start..range.end.min(range.start + most);
+            let span = leased.spans.within(next(FRAME)).next()?;
+            let frame = match span.len < SHORT_SPAN && span.len < range.end - range.start && !leased.may_change() {
+                true => leased.gather(next(GATHERED)).into(),
+                false => Frame::of(span, &leased),
+            };
+            range.start += frame.len() as u64;
+            Some(frame)
+        }))
     }
 
     /// Spreads `bytes` in runs of `run`, the first at `offset` and the others `stride` apart. False, with nothing written,
@@ -110,6 +117,8 @@ impl Buffer {
     }
 }
 
+pub(super) type Lease = Counted<LeasedSpans>;
+
 pub(super) struct LeasedSpans {
     pub spans: Spans,
     pub host_copy: Mutex<Weak<HostCopy>>,
@@ -119,32 +128,71 @@ pub(super) struct LeasedSpans {
 
 enum Owner {
     Caller(Job),
-    Ferry(#[expect(dead_code, reason = "it is only kept")] Arc<dyn Send + Sync>),
+    Ferry { _keeper: Arc<dyn Send + Sync>, may_change: bool },
 }
 
 impl LeasedSpans {
-    fn new(spans: Spans, owner: Owner, path: DataPath) -> Arc<Self> {
-        Arc::new(Self { spans, host_copy: Mutex::default(), path, owner })
+    fn new(spans: Spans, owner: Owner, path: DataPath) -> Lease {
+        Counted::new(Self { spans, host_copy: Mutex::default(), path, owner })
     }
 
     pub fn job(&self) -> Option<&Job> {
         match &self.owner {
             Owner::Caller(job) => Some(job),
-            Owner::Ferry(_) => None,
+            Owner::Ferry { .. } => None,
         }
     }
 
-    /// Writes those of the bytes at `offset` that belong in host spans, and adds those to `crc`.
-    pub fn scatter(&self, offset: u64, mut bytes: &[u8], mut crc: Option<&mut Crc>) {
-        for span in self.spans.within(offset..offset + bytes.len() as u64) {
-            let (piece, after) = bytes.split_at(span.len as usize);
-            if span.memory == Memory::Host && span.address == piece.as_ptr() as u64 {
-                crc.iter_mut().for_each(|crc| crc.update(piece));
-            } else if span.memory == Memory::Host {
-                // SAFETY: the span is the caller's host memory, as long as `piece`, and valid while the job is held.
-                unsafe { copy::to_cold(piece, span.address as *mut u8, crc.as_deref_mut(), self.path.streams) };
+    pub fn may_change(&self) -> bool {
+        matches!(self.owner, Owner::Ferry { may_change: true, .. })
+    }
+
+    /// The spans must be host memory that does not change.
+    fn gather(&self, range: Range<u64>) -> Bytes {
+        let mut bytes = Vec::with_capacity((range.end - range.start) as usize);
+        for span in self.spans.within(range) {
+            // SAFETY: the span is valid while the lease is held.
+            bytes.extend_from_slice(unsafe { std::slice::from_raw_parts(span.address as _, span.len as usize) });
+        }
+        bytes.into()
+    }
+
+    /// Writes those of the frame's bytes at `offset` that belong in host spans, and adds those to `crc`.
+    pub fn scatter(&self, offset: u64, frame: &Frame, mut crc: Option<&mut Crc>) {
+        let (mut from, mut spans) = (frame.as_ptr(), self.spans.within(offset..offset + frame.len() as u64));
+        // The first may be the end of a long one.
+        let second = self.spans.within(offset..self.spans.size()).nth(1);
+        if !self.spans.has_device() && second.is_some_and(|span| span.len < SHORT_SPAN) && self.job().is_some() {
+            let mut room = 0..0;
+            let spread = |_, mut block: &[u8]| {
+                while !block.is_empty() {
+                    if room.is_empty() {
+                        room = spans.next().map(|span| span.address..span.address + span.len).expect("the frame fits");
+                    }
+                    let piece =
+                        block.split_off(..block.len().min((room.end - room.start) as usize)).unwrap_or_default();
+                    // SAFETY: the piece ends within a span of the caller's host memory, which is valid under the lease.
+                    unsafe { (room.start as *mut u8).copy_from_nonoverlapping(piece.as_ptr(), piece.len()) };
+                    room.start += piece.len() as u64;
+                }
+            };
+            // SAFETY: the frame keeps its memory valid.
+            return unsafe { copy::by_blocks(from, frame.len(), crc, spread) };
+        }
+        for span in spans {
+            let (to, len) = (span.address as *mut u8, span.len as usize);
+            // SAFETY: the frame has `len` more bytes, and a host span is valid while the lease is held. One that the
+            // frame lies in has been written by a `Landing`, which has moved on.
+            unsafe {
+                match span.memory {
+                    Memory::Host if to.cast_const() == from => {
+                        crc.iter_mut().for_each(|crc| crc.update(std::slice::from_raw_parts(from, len)))
+                    }
+                    Memory::Host => copy::to_cold(from, to, len, crc.as_deref_mut(), self.path.streams),
+                    Memory::Cuda => {}
+                }
+                from = from.add(len);
             }
-            bytes = after;
         }
         // Here rather than at a writer's end, because its task may resume on another thread.
         copy::fence();
@@ -156,34 +204,15 @@ impl Source for Buffer {
         self.leased.spans.size()
     }
 
-    fn read(&self, mut range: Range<u64>) -> ByteStream {
-        if let Some(device) = self.device() {
-            return device.read(range);
+    fn read(&self, range: Range<u64>) -> ByteStream {
+        match self.device() {
+            Some(device) => device.read(range),
+            None => stream::iter(self.frames(range).into_iter().flatten().map(|frame| Ok(frame.into_bytes()))).boxed(),
         }
-        let leased = self.leased.clone();
-        stream::iter(std::iter::from_fn(move || {
-            let span = leased.spans.within(range.start..range.end.min(range.start + FRAME)).next()?;
-            range.start += span.len;
-            Some(Ok(Bytes::from_owner(HostFrame { span, _leased: leased.clone() })))
-        }))
-        .boxed()
     }
 
     fn as_buffer(&self) -> Option<&Buffer> {
         Some(self)
-    }
-}
-
-/// Lends the caller's bytes to a socket without a copy.
-pub(super) struct HostFrame {
-    pub span: Span,
-    pub _leased: Arc<LeasedSpans>,
-}
-
-impl AsRef<[u8]> for HostFrame {
-    fn as_ref(&self) -> &[u8] {
-        // SAFETY: the span is host memory, which is valid while the job is held.
-        unsafe { std::slice::from_raw_parts(self.span.address as *const u8, self.span.len as usize) }
     }
 }
 
@@ -202,19 +231,19 @@ impl Sink for Buffer {
 }
 
 struct Scatter {
-    leased: Arc<LeasedSpans>,
+    leased: Lease,
     left: Range<u64>,
 }
 
 #[async_trait]
 impl Writer for Scatter {
     async fn write(&mut self, frame: Bytes) -> Result<()> {
-        self.leased.scatter(advance(&mut self.left, frame.len())?, &frame, None);
+        self.leased.scatter(advance(&mut self.left, frame.len())?, &frame.into(), None);
         Ok(())
     }
 
-    async fn write_summed(&mut self, frame: Bytes, crc: &mut Crc) -> Result<()> {
-        self.leased.scatter(advance(&mut self.left, frame.len())?, &frame, Some(crc));
+    async fn write_frame(&mut self, frame: Frame, crc: Option<&mut Crc>) -> Result<()> {
+        self.leased.scatter(advance(&mut self.left, frame.len())?, &frame, crc);
         Ok(())
     }
 

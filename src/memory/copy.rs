@@ -1,40 +1,91 @@
 //! Copies to cold memory, with the checksum fused in. Non-temporal stores neither read the destination nor evict the source.
+//!
+//! A put may reuse a cache's pages while a get copies them, which the get finds out afterwards. Rust allows no such race
+//! on a slice or a plain load or store, so both ends are touched only in assembly.
+
+use std::arch::asm;
+use std::mem::MaybeUninit;
 
 use super::Crc;
 
 /// Below this, the unaligned ends cost more than the loop saves.
 #[cfg(target_arch = "x86_64")]
 const SHORTEST_LOOP: usize = 1024;
+/// It stays in the first-level cache.
+const BLOCK: usize = 8 << 10;
 
-/// Copies `from`, and adds it to `crc`. Other threads are sure to see the bytes only after `fence`, which must be called
-/// on this same thread.
+/// Copies `len` bytes, and adds them to `crc`. Other threads are sure to see them only after `fence`, which must be
+/// called on this same thread.
 ///
 /// # Safety
-/// `to` must be writable for `from.len()` bytes, and not overlap `from`.
-#[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
-pub unsafe fn to_cold(from: &[u8], to: *mut u8, mut crc: Option<&mut Crc>, streams: bool) {
-    let copy = |bytes: &[u8], to: *mut u8, crc: &mut Option<&mut Crc>| {
-        crc.iter_mut().for_each(|crc| crc.update(bytes));
-        // SAFETY: it is given only parts of `from`, each with its own place in `to`.
-        unsafe { to.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) }
+/// Both must be valid for `len` bytes, and not overlap.
+#[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables, unused_mut))]
+pub unsafe fn to_cold(from: *const u8, to: *mut u8, len: usize, mut crc: Option<&mut Crc>, streams: bool) {
+    // SAFETY: it is given only parts of the whole.
+    let copy = |start: usize, len: usize, crc: Option<&mut Crc>| unsafe {
+        match crc {
+            None => opaque(from.add(start), to.add(start), len),
+            crc => by_blocks(from.add(start), len, crc, |at, bytes| {
+                opaque(bytes.as_ptr(), to.add(start + at), bytes.len())
+            }),
+        }
     };
     #[cfg(target_arch = "x86_64")]
-    if let Some(store_summed) = x86::summing_loops(streams).next().filter(|_| from.len() >= SHORTEST_LOOP) {
-        let (head, rest) = from.split_at(to.align_offset(64));
-        let (blocks, tail) = rest.as_chunks();
-        copy(head, to, &mut crc);
+    if let Some(store_summed) = x86::summing_loops(streams).next().filter(|_| len >= SHORTEST_LOOP) {
+        let head = to.align_offset(64);
+        let (blocks, tail) = ((len - head) / x86::BLOCK, (len - head) % x86::BLOCK);
+        copy(0, head, crc.as_deref_mut());
         // SAFETY: the instructions are present, and the blocks land on whole cache lines within `to`.
         unsafe {
-            let to = to.add(head.len());
+            let (from, to) = (from.add(head), to.add(head));
             match (&mut crc, streams) {
-                (Some(crc), _) => store_summed(blocks, to, crc),
-                (None, true) => x86::store::<true>(blocks, to),
-                (None, false) => x86::store::<false>(blocks, to),
+                (Some(crc), _) => store_summed(from, to, blocks, crc),
+                (None, true) => x86::store::<true>(from, to, blocks),
+                (None, false) => x86::store::<false>(from, to, blocks),
             }
         }
-        return copy(tail, to.wrapping_add(from.len() - tail.len()), &mut crc);
+        return copy(len - tail, tail, crc);
     }
-    copy(from, to, &mut crc);
+    copy(0, len, crc);
+}
+
+/// Gives `take` a copy of each block in turn, with its offset, and adds those to `crc`.
+///
+/// # Safety
+/// `from` must be valid for `len` bytes.
+pub unsafe fn by_blocks(from: *const u8, len: usize, mut crc: Option<&mut Crc>, mut take: impl FnMut(usize, &[u8])) {
+    #[repr(align(64))]
+    struct Room(MaybeUninit<[u8; BLOCK]>);
+    let mut room = Room(MaybeUninit::uninit());
+    for at in (0..len).step_by(BLOCK) {
+        let (own, len) = (room.0.as_mut_ptr().cast::<u8>(), BLOCK.min(len - at));
+        // SAFETY: the block lies within `from`, and the slice within what has been copied.
+        let block = unsafe {
+            #[cfg(target_arch = "x86_64")]
+            if len == BLOCK && x86::summing_loops(false).next().is_some() {
+                to_cold(from.add(at), own, len, crc.as_deref_mut(), false);
+                take(at, std::slice::from_raw_parts(own, len));
+                continue;
+            }
+            opaque(from.add(at), own, len);
+            std::slice::from_raw_parts(own, len)
+        };
+        crc.iter_mut().for_each(|crc| crc.update(block));
+        take(at, block);
+    }
+}
+
+unsafe fn opaque(from: *const u8, to: *mut u8, len: usize) {
+    if len == 0 {
+        return;
+    }
+    // SAFETY: the caller's promise.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        asm!("rep movsb", inout("rsi") from => _, inout("rdi") to => _, inout("rcx") len => _, options(nostack, preserves_flags));
+        #[cfg(target_arch = "aarch64")]
+        asm!("blr {}", in(reg) libc::memcpy, in("x0") to, in("x1") from, in("x2") len, clobber_abi("C"));
+    }
 }
 
 pub fn fence() {
@@ -47,27 +98,40 @@ pub fn fence() {
 
 #[cfg(target_arch = "x86_64")]
 mod x86 {
+    use std::arch::asm;
     use std::arch::x86_64::*;
     use std::mem::transmute;
 
     use super::Crc;
 
     /// Two cache lines.
-    type Block = [u8; 128];
-    type SummingLoop = unsafe fn(&[Block], *mut u8, &mut Crc);
+    pub const BLOCK: usize = 128;
+    type Block = [u8; BLOCK];
+    type SummingLoop = unsafe fn(*const u8, *mut u8, usize, &mut Crc);
 
     /// How far ahead of the copy its source is fetched.
     const PREFETCH: usize = 1024;
 
-    /// `to` must be aligned to a cache line, and writable for all the blocks.
+    /// Copies one vector to an aligned place, and gives it.
+    macro_rules! copy_vector {
+        ($register:ident, $from:expr, $to:expr) => {{
+            let vector;
+            if STREAMS {
+                asm!("vmovups {0}, [{1}]", "vmovntps [{2}], {0}", out($register) vector, in(reg) $from, in(reg) $to, options(nostack, preserves_flags));
+            } else {
+                asm!("vmovups {0}, [{1}]", "vmovaps [{2}], {0}", out($register) vector, in(reg) $from, in(reg) $to, options(nostack, preserves_flags));
+            }
+            vector
+        }};
+    }
+
+    /// `to` must be aligned to a cache line, and both valid for all the blocks.
     #[target_feature(enable = "avx2")]
-    pub unsafe fn store<const STREAMS: bool>(blocks: &[Block], to: *mut u8) {
-        for (index, half) in blocks.as_flattened().as_chunks::<32>().0.iter().enumerate() {
-            // SAFETY: the caller's promise.
-            unsafe {
-                let (to, half) = (to.cast::<__m256i>().add(index), _mm256_loadu_si256(half.as_ptr().cast()));
-                // Volatile, or the compiler would turn the loop into memcpy.
-                if STREAMS { _mm256_stream_si256(to, half) } else { to.write_volatile(half) }
+    pub unsafe fn store<const STREAMS: bool>(from: *const u8, to: *mut u8, blocks: usize) {
+        for block in 0..blocks {
+            for at in [0, 32, 64, 96].map(|at| block * BLOCK + at) {
+                // SAFETY: the caller's promise.
+                let _: __m256i = unsafe { copy_vector!(ymm_reg, from.add(at), to.add(at)) };
             }
         }
     }
@@ -75,9 +139,9 @@ mod x86 {
     /// The checksum is worked out while the copy waits for memory. Each step folds two blocks into one that has the same
     /// CRC-32C.
     macro_rules! summing_loop {
-        ($name:ident, $features:literal, $vector:ty, $multiply:ident, $xor:ident, $stream:ident) => {
+        ($name:ident, $features:literal, $vector:ty, $multiply:ident, $xor:ident, $register:ident) => {
             #[target_feature(enable = $features)]
-            unsafe fn $name<const STREAMS: bool>(blocks: &[Block], to: *mut u8, crc: &mut Crc) {
+            unsafe fn $name<const STREAMS: bool>(from: *const u8, to: *mut u8, blocks: usize, crc: &mut Crc) {
                 type Vectors = [$vector; size_of::<Block>() / size_of::<$vector>()];
                 // SAFETY: any bytes are valid vectors, and any vectors valid bytes. The rest is the caller's promise.
                 unsafe {
@@ -87,47 +151,29 @@ mod x86 {
                     first[0] = !crc.value;
                     let mut carried = transmute::<[u32; 32], Vectors>(first);
                     let mut folded = carried;
-                    for (index, block) in blocks.iter().enumerate() {
+                    for start in (0..blocks).map(|block| block * BLOCK) {
                         for line in [0, 64] {
-                            _mm_prefetch::<_MM_HINT_T0>(block.as_ptr().wrapping_add(PREFETCH + line).cast());
+                            _mm_prefetch::<_MM_HINT_T0>(from.wrapping_add(start + PREFETCH + line).cast());
                         }
-                        for (at, vector) in transmute::<Block, Vectors>(*block).into_iter().enumerate() {
-                            let to = to.cast::<Vectors>().add(index).cast::<$vector>().add(at);
-                            if STREAMS {
-                                $stream(to, vector)
-                            } else {
-                                to.write_volatile(vector)
-                            }
+                        for at in 0..folded.len() {
+                            let offset = start + at * size_of::<$vector>();
+                            let vector: $vector = copy_vector!($register, from.add(offset), to.add(offset));
                             folded[at] = $xor(carried[at], vector);
                             carried[at] =
                                 $xor($multiply::<0x00>(folded[at], factors), $multiply::<0x11>(folded[at], factors));
                         }
                     }
                     // The earlier value is in `folded` already, so this starts from a register of zeros.
-                    *crc = Crc { value: !0, len: crc.len + size_of_val(&blocks[1..]) as u64 };
+                    *crc = Crc { value: !0, len: crc.len + ((blocks - 1) * BLOCK) as u64 };
                     crc.update(&transmute::<Vectors, Block>(folded));
                 }
             }
         };
     }
 
-    summing_loop!(
-        summed_512,
-        "avx2,avx512f,vpclmulqdq",
-        __m512i,
-        _mm512_clmulepi64_epi128,
-        _mm512_xor_si512,
-        _mm512_stream_si512
-    );
-    summing_loop!(
-        summed_256,
-        "avx2,vpclmulqdq",
-        __m256i,
-        _mm256_clmulepi64_epi128,
-        _mm256_xor_si256,
-        _mm256_stream_si256
-    );
-    summing_loop!(summed_128, "avx2,pclmulqdq", __m128i, _mm_clmulepi64_si128, _mm_xor_si128, _mm_stream_si128);
+    summing_loop!(summed_512, "avx2,avx512f,vpclmulqdq", __m512i, _mm512_clmulepi64_epi128, _mm512_xor_si512, zmm_reg);
+    summing_loop!(summed_256, "avx2,vpclmulqdq", __m256i, _mm256_clmulepi64_epi128, _mm256_xor_si256, ymm_reg);
+    summing_loop!(summed_128, "avx2,pclmulqdq", __m128i, _mm_clmulepi64_si128, _mm_xor_si128, xmm_reg);
 
     /// Those that this processor can run, fastest first. On Zen 5 they copy 23, 14 and 9.5 GiB/s from the cache.
     pub fn summing_loops(streams: bool) -> impl Iterator<Item = SummingLoop> {
@@ -155,7 +201,9 @@ mod tests {
             expected[at..at + from.len()].copy_from_slice(from);
             let mut crc = random.bool().then(|| Crc::of_bytes(&source[..at]));
             // SAFETY: `actual` has room for the longest copy at the largest offset.
-            unsafe { super::to_cold(from, actual.as_mut_ptr().add(at), crc.as_mut(), random.bool()) };
+            unsafe {
+                super::to_cold(from.as_ptr(), actual.as_mut_ptr().add(at), from.len(), crc.as_mut(), random.bool())
+            };
             super::fence();
             assert!(actual == expected);
             assert!(crc.is_none_or(|crc| crc == Crc::of_bytes(&[&source[..at], from].concat())));
@@ -168,11 +216,11 @@ mod tests {
         #[repr(align(64))]
         struct Room([[u8; 128]; 9]);
         let mut random = fastrand::Rng::with_seed(6);
-        let blocks = std::array::from_fn(|_| std::array::from_fn(|_| random.u8(..)));
+        let blocks: [[u8; 128]; 9] = std::array::from_fn(|_| std::array::from_fn(|_| random.u8(..)));
         for store_summed in [false, true].into_iter().flat_map(super::x86::summing_loops) {
             let (mut room, mut crc) = (Room([[0; 128]; 9]), Crc::of_bytes(b"head"));
             // SAFETY: the room is aligned, and as large as the blocks.
-            unsafe { store_summed(&blocks, room.0.as_mut_ptr().cast(), &mut crc) };
+            unsafe { store_summed(blocks.as_ptr().cast(), room.0.as_mut_ptr().cast(), 9, &mut crc) };
             super::fence();
             assert!(room.0 == blocks && crc == Crc::of_bytes(&[b"head", blocks.as_flattened()].concat()));
         }

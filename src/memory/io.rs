@@ -5,9 +5,9 @@ use std::ops::Range;
 use async_trait::async_trait;
 use bytes::Bytes;
 use futures_util::stream::{self, BoxStream};
-use futures_util::{StreamExt, TryStreamExt};
+use futures_util::{Stream, StreamExt, TryStreamExt};
 
-use super::{Buffer, Crc, Landing};
+use super::{Buffer, Crc, Frame, Landing};
 use crate::runtime::Result;
 use crate::runtime::units::MIB;
 
@@ -56,8 +56,9 @@ pub trait Writer: Send {
     async fn write(&mut self, frame: Bytes) -> Result<()>;
 
     /// Also adds the frame to `crc`. A writer that copies can do both in one pass.
-    async fn write_summed(&mut self, frame: Bytes, crc: &mut Crc) -> Result<()> {
-        crc.update(&frame);
+    async fn write_frame(&mut self, frame: Frame, crc: Option<&mut Crc>) -> Result<()> {
+        let frame = frame.into_bytes();
+        crc.into_iter().for_each(|crc| crc.update(&frame));
         self.write(frame).await
     }
 
@@ -99,23 +100,26 @@ pub async fn pipe(source: &dyn Source, sink: &dyn Sink, mut range: Range<u64>, i
     if let Some((from, to)) = source.as_buffer().zip(sink.as_buffer()) {
         range.start = from.read_direct(to, range.clone(), is_summed.then_some(&mut crc)).await?;
     }
-    pump(source.read(range.clone()), sink, range, is_summed.then_some(&mut crc)).await.map(|()| crc)
+    let sum = is_summed.then_some(&mut crc);
+    match source.as_buffer().and_then(|buffer| buffer.frames(range.clone())) {
+        Some(frames) => pump(stream::iter(frames.map(Ok)), sink, range, sum).await?,
+        None => pump(source.read(range.clone()), sink, range, sum).await?,
+    }
+    Ok(crc)
 }
 
 /// Writes the frames to `range` of `sink`.
 pub(super) async fn pump(
-    mut frames: ByteStream,
+    mut frames: impl Stream<Item = Result<impl Into<Frame>>> + Unpin,
     sink: &dyn Sink,
     range: Range<u64>,
     mut crc: Option<&mut Crc>,
 ) -> Result<()> {
     let (mut writer, mut turn) = (sink.writer(range), YieldBudget::default());
     while let Some(frame) = frames.try_next().await? {
+        let frame = frame.into();
         let len = frame.len();
-        match &mut crc {
-            Some(crc) => writer.write_summed(frame, crc).await?,
-            None => writer.write(frame).await?,
-        }
+        writer.write_frame(frame, crc.as_deref_mut()).await?;
         turn.spend(len).await;
     }
     writer.finish().await

@@ -5,14 +5,13 @@
 
 use std::mem::MaybeUninit;
 use std::ops::Range;
-use std::sync::Arc;
 use std::task::{Poll, ready};
 
 use bytes::Bytes;
 use tokio::io::ReadBuf;
 
-use super::buffer::{HostFrame, LeasedSpans};
-use super::{FRAME, Span};
+use super::buffer::Lease;
+use super::{FRAME, Frame, Span};
 use crate::runtime::units::MIB;
 
 /// Each read costs an acknowledgement too, but what it gives must still be in the processor's cache when it is summed.
@@ -20,13 +19,13 @@ const LONGEST_READ: u64 = MIB;
 
 /// The part of a writer's range that has not arrived. Nothing else may write there while it lives.
 pub struct Landing {
-    leased: Arc<LeasedSpans>,
+    leased: Lease,
     left: Range<u64>,
 }
 
 impl Landing {
     /// `leased` must be all host memory. `None` if the spans are so short that the system calls would cost more than a copy.
-    pub(super) fn new(leased: &Arc<LeasedSpans>, left: Range<u64>) -> Option<Self> {
+    pub(super) fn new(leased: &Lease, left: Range<u64>) -> Option<Self> {
         let most_spans = (left.end.saturating_sub(left.start) / (FRAME / 2)) as usize;
         let is_worth_it = most_spans > 1 && leased.spans.within(left.clone()).nth(most_spans).is_none();
         is_worth_it.then(|| Self { leased: leased.clone(), left })
@@ -51,6 +50,6 @@ impl Landing {
         ready!(read(&mut room))?;
         self.skip(room.filled().len());
         let span = Span { len: room.filled().len() as u64, ..span };
-        Poll::Ready(Ok(Bytes::from_owner(HostFrame { span, _leased: self.leased.clone() })))
+        Poll::Ready(Ok(Frame::of(span, &self.leased).into_bytes()))
     }
 }

@@ -50,7 +50,7 @@ pub use self::job::{Job, in_parallel};
 pub use self::options::{Options, locate, nearest};
 pub use self::output::{Entry, EntryKind, Output};
 pub use self::queue::Queue;
-pub use self::request::{Outcome, Request};
+pub use self::request::{Outcome, Request, past_cutoff};
 pub use self::retry::{Attempts, RetryPolicy};
 pub use self::scope::{Guard, Scope};
 pub use self::semaphore::{Permit, PrioritySemaphore};

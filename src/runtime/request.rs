@@ -2,8 +2,9 @@
 
 use std::any::Any;
 use std::ffi::CString;
+use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, LazyLock, OnceLock};
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -27,6 +28,13 @@ impl From<Result<u64>> for Outcome {
         }
     }
 }
+
+/// The result of an item that is not run, or not to its end, because an earlier one has failed.
+pub fn past_cutoff() -> Error {
+    Status::Cancelled.error("an earlier item failed")
+}
+
+static PAST_CUTOFF: LazyLock<Outcome> = LazyLock::new(|| Err(past_cutoff()).into());
 
 #[derive(Default)]
 pub struct Progress {
@@ -108,9 +116,15 @@ impl Request {
     /// `None` before completion.
     pub fn item(&self, index: usize) -> Result<Option<&Outcome>> {
         let count = self.items.len();
-        let item =
-            self.items.get(index).ok_or_else(|| Error::invalid(format!("no item {index}: the request has {count}")))?;
-        Ok(self.status.get().and_then(|_| item.get().or(self.stopped.get())))
+        if index >= count {
+            return Err(Error::invalid(format!("no item {index}: the request has {count}")));
+        }
+        Ok(self.status.get().and_then(|_| self.outcome(index).or(self.stopped.get())))
+    }
+
+    /// `None` if the work has not come to it.
+    pub(super) fn outcome(&self, index: usize) -> Option<&Outcome> {
+        self.items[index].get().or_else(|| (index > self.cutoff.load(SeqCst)).then(|| &*PAST_CUTOFF))
     }
 
     pub fn ok_prefix(&self) -> usize {
@@ -129,7 +143,7 @@ impl Request {
 
     /// Works out the request's status from its items'.
     pub(super) fn conclude(&self) -> Status {
-        let statuses: Option<Vec<_>> = self.items.iter().map(|item| Some(item.get()?.status)).collect();
+        let statuses: Option<Vec<_>> = (0..self.items.len()).map(|index| Some(self.outcome(index)?.status)).collect();
         match statuses.as_deref() {
             Some([]) => Status::Ok,
             Some([first, rest @ ..]) if rest.iter().all(|status| status == first) => *first,

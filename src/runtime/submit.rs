@@ -91,6 +91,17 @@ impl Launch {
         Self { executor: Box::new(executor), ..self }
     }
 
+    /// Begins on the caller's thread, which saves two wake-ups if the work need not wait. It must do little until it does.
+    pub fn here_first(self, scope: &Scope) -> Self {
+        let tokio = scope.runtime().tokio().clone();
+        self.on(move |mut work| {
+            let _context = tokio.enter();
+            if (&mut work).now_or_never().is_none() {
+                tokio.spawn(work);
+            }
+        })
+    }
+
     pub fn start(self) {
         (self.executor)(self.work);
     }

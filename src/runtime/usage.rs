@@ -6,6 +6,7 @@ use parking_lot::RwLock;
 use prometheus::{Histogram, HistogramVec, IntCounterVec};
 
 use super::metrics::{Counter, Gauge, Metrics};
+use super::request::Outcome;
 use super::{Request, Status};
 
 /// A service, an operation and a status.
@@ -56,14 +57,18 @@ impl Usage {
         };
         series.requests.inc();
         series.seconds.observe(took.as_secs_f64());
-        let mut bytes = 0u64;
-        for item in &request.items {
-            let (own, size) = item.get().map_or((status, 0), |outcome| (outcome.status, outcome.bytes));
-            match &series.items {
-                Some(items) if own == status => items.inc(),
-                _ => self.items.with_label_values(&[service, operation, own.name()]).inc(),
+        let (mut bytes, mut outcomes) = (0u64, (0..request.items.len()).map(|index| request.outcome(index)).peekable());
+        let status_of = |outcome: &Option<&Outcome>| outcome.map_or(status, |outcome| outcome.status);
+        while let Some(own) = outcomes.peek().map(status_of) {
+            let mut count = 0;
+            while let Some(outcome) = outcomes.next_if(|outcome| status_of(outcome) == own) {
+                bytes = bytes.saturating_add(outcome.filter(|_| own == Status::Ok).map_or(0, |outcome| outcome.bytes));
+                count += 1;
             }
-            bytes = bytes.saturating_add(if own == Status::Ok { size } else { 0 });
+            match &series.items {
+                Some(items) if own == status => items.inc_by(count),
+                _ => self.items.with_label_values(&[service, operation, own.name()]).inc_by(count),
+            }
         }
         series.bytes.inc_by(bytes);
     }

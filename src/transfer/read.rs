@@ -237,7 +237,7 @@ impl Plan {
                     frame.slice(wanted.start as usize..wanted.end as usize)
                 };
                 if self.is_summed {
-                    part.writer.write_summed(frame, &mut part.crc).await?
+                    part.writer.write_frame(frame.into(), Some(&mut part.crc)).await?
                 } else {
                     part.writer.write(frame).await?
                 }

@@ -48,6 +48,12 @@ pub mod index_file {
 
         pub fn wake_sleepers(&self, _: usize) {}
 
+        pub fn begin_writing(&self, _: std::ops::Range<usize>) {}
+
+        pub fn flush(&self) {}
+
+        pub fn end_writing(&self) {}
+
         /// The places of the words that have been written.
         pub fn written(&self) -> Vec<usize> {
             self.0.0.lock().unwrap().keys().map(|at| *at as usize).collect()

@@ -10,11 +10,12 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::file::CacheFile;
 use super::folder::Folder;
-use super::index::{Fault, IndexWriter, Step};
+use super::index::{Event, Fault, IndexWriter, Step};
+use super::waiter::Waiter;
 use crate::disk::Disk;
 use crate::runtime::metrics::Counter;
 use crate::runtime::units::format_size;
-use crate::runtime::{Backoff, Error, Result, Scope, SingleFlight, Status, threads};
+use crate::runtime::{Error, Result, Scope, SingleFlight, Status, threads};
 
 /// How often a handle shows that its claims are alive, and looks whether its file is still there.
 pub const HEARTBEAT: Duration = Duration::from_millis(200);
@@ -22,14 +23,15 @@ pub const HEARTBEAT: Duration = Duration::from_millis(200);
 const TIER_PATIENCE: Duration = Duration::from_millis(250);
 
 pub struct Attachment {
-    scope: Arc<Scope>,
+    pub scope: Arc<Scope>,
     pub url: String,
     folder: Folder,
     file: Mutex<Option<Arc<CacheFile>>>,
     reopening: SingleFlight<(), Result<Arc<CacheFile>>>,
     disk: Disk,
-    /// For the heartbeat and for those who wait for claims, which must not queue behind the disk's reads and writes.
+    /// For the heartbeat and for the sleeper, which must not queue behind the disk's reads and writes.
     pub side_threads: Disk,
+    pub sleeper: SingleFlight<(), ()>,
     pub is_tier: bool,
     /// The last wait ran out of patience, so until one succeeds nobody else waits.
     is_stuck: AtomicBool,
@@ -63,6 +65,7 @@ impl Attachment {
             folder,
             file: Mutex::default(),
             reopening: SingleFlight::default(),
+            sleeper: SingleFlight::default(),
             is_tier: tier.is_some(),
             is_stuck: AtomicBool::new(false),
             evictions: counter("ferry_cache_evictions_total", "Chunks that this process evicted from a cache."),
@@ -127,50 +130,74 @@ impl Attachment {
         file.unwrap_or_else(|_| Err(Status::Cancelled.error("cancelled")))
     }
 
-    /// Tries `change` under the writers' lock until it can be made. It polls, so that it can be cancelled.
+    /// Makes `change` under the writers' lock, as soon as it can be made.
     pub async fn change_index<T: Send + 'static>(
         self: &Arc<Self>,
         file: &Arc<CacheFile>,
         change: impl Fn(&mut IndexWriter) -> Step<T> + Send + Sync + 'static,
     ) -> Result<T> {
-        let (change, mut since) = (Arc::new(change), None);
-        let mut backoff = Backoff::new(Duration::from_millis(1), Duration::from_millis(10));
+        Ok(self.change_some(file, vec![()], move |writer, ()| change(writer)).await?.remove(0))
+    }
+
+    /// The same for the first of `inputs`, and for as many of the next as can share its turn at the lock.
+    pub async fn change_some<I: Send + Sync + 'static, T: Send + 'static>(
+        self: &Arc<Self>,
+        file: &Arc<CacheFile>,
+        inputs: Vec<I>,
+        change: impl Fn(&mut IndexWriter, &I) -> Step<T> + Send + Sync + 'static,
+    ) -> Result<Vec<T>> {
+        let (work, mut waiter, mut since) = (Arc::new((self.clone(), inputs, change)), Waiter::new(self), None);
         loop {
-            let (this, change) = (self.clone(), change.clone());
-            let fault = match file.read_index(move |file| this.try_change(file, &*change)).await? {
-                Ok(value) => return Ok(value),
+            let work = work.clone();
+            let fault = match file.read_index(move |file| work.0.try_change(file, &work.1, &work.2)).await? {
+                Ok(values) => return Ok(values),
                 Err(fault) => fault,
             };
-            let cause = match fault {
-                Fault::Locked => "another process holds its lock, and may be frozen",
-                Fault::Full => "puts that are under way or await upload hold all of its room",
-                Fault::Damaged => "its index is being repaired",
+            let (event, cause) = match fault {
+                Fault::Locked => (Event::Unlocked, "another process holds its lock, and may be frozen"),
+                Fault::Full => (Event::Changed, "puts that are under way or await upload hold all of its room"),
+                Fault::Damaged => (Event::Changed, "its index is being repaired"),
             };
             if fault == Fault::Damaged {
                 self.scope.spawn(self.clone().repair(file.clone()))?;
             }
             let waited = since.get_or_insert_with(Instant::now).elapsed();
-            if self.patience().is_some_and(|patience| waited >= patience) {
+            let left = self.patience().unwrap_or(Duration::MAX).saturating_sub(waited);
+            if left.is_zero() {
                 return Err(self.give_up(cause));
             }
             self.scope.note_trouble(&Status::Busy.error(cause));
-            sleep(backoff.next()).await;
+            timeout(left, waiter.until(event)).await.unwrap_or(Ok(()))?;
             if !file.read_index(|file| file.is_usable()).await? {
                 return Err(Status::Conflict.error("it was removed or replaced meanwhile"));
             }
         }
     }
 
-    pub fn try_change<T>(&self, file: &Arc<CacheFile>, change: impl FnOnce(&mut IndexWriter) -> Step<T>) -> Step<T> {
-        let mut writer = IndexWriter::lock(file)?;
-        let result = writer.apply(change);
+    /// Gives the results up to the first fault, or that fault if there are none.
+    pub fn try_change<I, T>(
+        &self,
+        file: &Arc<CacheFile>,
+        inputs: &[I],
+        change: impl Fn(&mut IndexWriter, &I) -> Step<T>,
+    ) -> Step<Vec<T>> {
+        let (mut writer, mut fault) = (IndexWriter::lock(file)?, None);
+        let apply = |input| writer.apply(|writer| change(writer, input)).map_err(|own| fault = Some(own)).ok();
+        let values: Vec<_> = inputs.iter().map_while(apply).collect();
         self.evictions.inc_by(writer.evicted.len() as u64);
         self.evicted_bytes.inc_by(writer.evicted.iter().sum());
-        result.inspect(|_| self.is_stuck.store(false, Relaxed))
+        drop(writer);
+        fault.filter(|_| values.is_empty()).map_or(Ok(()), Err)?;
+        self.is_stuck.store(false, Relaxed);
+        file.announce(Event::Changed);
+        Ok(values)
     }
 
     async fn repair(self: Arc<Self>, file: Arc<CacheFile>) {
-        let repair = move || Ok(IndexWriter::lock(&file).and_then(|mut writer| writer.repair()));
+        let repair = move || {
+            let repaired = IndexWriter::lock(&file).and_then(|mut writer| writer.repair());
+            Ok(repaired.inspect(|_| file.announce(Event::Changed)))
+        };
         if let Ok(Ok(true)) = self.disk.run(repair).await {
             self.repairs.inc();
             log::info!("the index of {} has been rebuilt, after a crash, a reboot or damage", self.url);

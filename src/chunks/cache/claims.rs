@@ -1,44 +1,26 @@
 //! One fetch for all the processes that miss a key together: the first claims it, and the others wait.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use async_trait::async_trait;
 use futures_util::FutureExt;
 use parking_lot::Mutex;
-use tokio::time::{Instant, sleep_until, timeout};
+use tokio::time::{Instant, timeout};
 
 use super::attachment::HEARTBEAT;
 use super::file::CacheFile;
-use super::format::{ENDED_CLAIMS, Region};
-use super::index::{Entry, Fault, Holder, IndexWriter, KeyHash, Publication, Reservation, Step};
+use super::index::{Entry, Event, Fault, Holder, IndexWriter, KeyHash, Publication, Reservation, Step};
+use super::waiter::LONGEST_SLEEP;
 use super::{Cache, layers_text};
 use crate::chunks::{Batch, Claim, Fill, Item, Record, Verdict};
 use crate::memory::Sink;
-use crate::runtime::{Leader, Result, Shared, SingleFlight, Status};
+use crate::runtime::{Leader, Result, SingleFlight, Status};
 
 /// A holder that misses this many heartbeats is frozen, and loses its claim.
 const MISSED_HEARTBEATS: u32 = 5;
-/// A holder that dies or freezes wakes nobody, so it is looked at this often.
-const CHECK_INTERVAL: Duration = Duration::from_millis(100);
 
-/// How a handle learns that a claim has ended.
-pub struct Waiting {
-    /// The claims that this runtime holds, by their random numbers.
-    own: Arc<SingleFlight<u64, ()>>,
-    /// For those of other processes, one thread sleeps on behalf of all the waiters.
-    sleeper: SingleFlight<(), ()>,
-}
-
-impl Waiting {
-    pub fn new(runtime: &Shared) -> Self {
-        Self { own: runtime.attachment(SingleFlight::default), sleeper: SingleFlight::default() }
-    }
-}
-
-fn ended_claims(file: &CacheFile) -> u64 {
-    file.words(Region::Header).get(ENDED_CLAIMS)
-}
+/// The claims that a runtime holds, by their random numbers. Those who wait for one of them are woken only by its end.
+pub type OwnClaims = SingleFlight<u64, ()>;
 
 enum Found {
     Chunk,
@@ -70,7 +52,7 @@ impl Cache {
             Found::NoRoom => Claim::Theirs(async { Verdict::NotShared }.boxed()),
             Found::Claimed(claim) => Claim::Theirs(self.clone().wait_for(file.clone(), claim).boxed()),
             Found::Mine(claim) => {
-                let (cache, leader) = (self.clone(), self.waiting.own.join(claim.number()).1.into());
+                let (cache, leader) = (self.clone(), self.own_claims.join(claim.number()).1.into());
                 Claim::Mine(Box::new(CacheFill { cache, claim: claim.into(), stamp: stamps.of(item.index), leader }))
             }
         };
@@ -78,20 +60,20 @@ impl Cache {
     }
 
     async fn wait_for(self: Arc<Self>, file: Arc<CacheFile>, claim: Entry) -> Verdict {
-        let (mut last_beat, mut next_check) = (None, Instant::now());
+        let (mut waiter, mut last_beat, mut next_check) = (self.waiter(), None, Instant::now());
         loop {
             let (now, is_due) = (Instant::now(), Instant::now() >= next_check);
             let look = move |file: &Arc<CacheFile>| {
                 let has_gone = is_due && !(file.is_holder_alive(&claim) && file.is_usable());
-                (ended_claims(file), file.holder(&claim), has_gone)
+                (file.holder(&claim), has_gone)
             };
-            let (seen, heartbeat, has_gone) = match file.read_index(look).await {
-                Ok((seen, Holder::Working { heartbeat }, has_gone)) => (seen, heartbeat, has_gone),
-                Ok((_, Holder::Done, _)) => return Verdict::LookAgain,
-                Ok((_, Holder::NotSharing, _)) | Err(_) => return Verdict::NotShared,
+            let (heartbeat, has_gone) = match file.read_index(look).await {
+                Ok((Holder::Working { heartbeat }, has_gone)) => (heartbeat, has_gone),
+                Ok((Holder::Done, _)) => return Verdict::LookAgain,
+                Ok((Holder::NotSharing, _)) | Err(_) => return Verdict::NotShared,
             };
             if is_due {
-                next_check = now + CHECK_INTERVAL / 2;
+                next_check = now + LONGEST_SLEEP / 2;
                 last_beat.take_if(|(seen, _)| *seen != heartbeat);
                 let silence = now - last_beat.get_or_insert((heartbeat, now)).1;
                 if silence >= HEARTBEAT * MISSED_HEARTBEATS || has_gone {
@@ -99,36 +81,12 @@ impl Cache {
                     return Verdict::LookAgain;
                 }
             }
-            match self.waiting.own.follow(&claim.record.created) {
+            match self.own_claims.follow(&claim.record.created) {
                 Some(ended) => _ = timeout(HEARTBEAT, ended).await,
-                None if self.until_a_claim_ends(&file, seen).await.is_err() => return Verdict::NotShared,
+                None if waiter.until(Event::ClaimEnded).await.is_err() => return Verdict::NotShared,
                 None => {}
             }
         }
-    }
-
-    /// Or until it is time for a check. `seen` is the count of ended claims that the caller knows of.
-    async fn until_a_claim_ends(&self, file: &Arc<CacheFile>, seen: u64) -> Result<()> {
-        let (woken, leader) = self.waiting.sleeper.join(());
-        if let Some(leader) = leader {
-            let (thread, file, due) =
-                (self.attachment.side_threads.clone(), file.clone(), Instant::now() + CHECK_INTERVAL);
-            let sleep = move || {
-                file.index.sleep_while(ENDED_CLAIMS, seen, CHECK_INTERVAL);
-                Ok(ended_claims(&file) != seen)
-            };
-            self.scope.spawn(async move {
-                // With no thread or no futex, the timer alone sets the pace.
-                if !thread.run(sleep).await.unwrap_or(false) {
-                    sleep_until(due).await;
-                }
-                drop(leader);
-            })?;
-        }
-        if file.read_index(|file| ended_claims(file)).await? == seen {
-            let _ = woken.await;
-        }
-        Ok(())
     }
 }
 
@@ -171,7 +129,7 @@ impl Fill for CacheFill {
             stamp: self.stamp,
             ..Publication::default()
         };
-        self.cache.publish(self.claim.clone(), how).await.map(drop)
+        self.cache.publish(&self.claim.file, vec![(self.claim.clone(), how)]).await.remove(0).map(drop)
     }
 
     fn stop_sharing(&self) {

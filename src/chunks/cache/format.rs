@@ -25,8 +25,8 @@ pub const CLOCK: usize = 8;
 pub const GETS: usize = 9;
 pub const LOOKUPS: usize = 11;
 pub const HAS_ABANDONED: usize = 16;
-/// Rises whenever a claim ends. Its low half is a futex.
-pub const ENDED_CLAIMS: usize = 17;
+/// The events that somebody waits for, and above them a count of wake-ups. Its low half is a futex.
+pub const AWAITED: usize = 17;
 pub const HAS_DELETED: usize = 18;
 pub const STATE: usize = 24;
 
@@ -89,6 +89,11 @@ impl Layout {
 
     pub fn words(&self, region: Region) -> Range<usize> {
         (region as usize).checked_sub(1).map_or(0, |before| self.ends[before])..self.ends[region as usize]
+    }
+
+    /// The words that are changed only under the writers' lock.
+    pub fn writers_words(&self) -> Range<usize> {
+        self.words(Region::HeapPositions).start..self.words(Region::RunTags).end
     }
 
     pub fn index_bytes(&self) -> u64 {

@@ -5,6 +5,7 @@
 //! because a buffered write waits for all the direct I/O on its file.
 
 use std::fs::File;
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::sync::OnceLock;
 use std::sync::atomic::AtomicU64;
@@ -15,6 +16,7 @@ use memmap2::{Advice, MmapOptions, MmapRaw};
 use parking_lot::Mutex;
 
 use super::format::PAGE;
+use super::index_blocks::{BLOCK_WORDS, BLOCKS, Blocks};
 use crate::disk::ByteLocks;
 use crate::runtime::{Error, Result, Status};
 
@@ -60,34 +62,83 @@ impl IndexFile {
         self.failure.get().is_none() && call(&self.file).map_err(fail).is_ok()
     }
 
+    pub(super) fn pread(&self, at: usize, words: &mut [[u8; 8]]) {
+        if !self.attempt(|file| file.read_exact_at(words.as_flattened_mut(), at as u64 * 8)) {
+            words.fill([0; 8]);
+        }
+    }
+
+    pub(super) fn pwrite(&self, at: usize, words: &[[u8; 8]]) {
+        self.attempt(|file| file.write_all_at(words.as_flattened(), at as u64 * 8));
+    }
+
+    /// Gives `None` unless this thread is a writer of an index on a disk.
+    fn with_blocks<T>(&self, act: impl FnOnce(&mut Blocks) -> T) -> Option<T> {
+        if self.is_mapped { None } else { BLOCKS.with_borrow_mut(|blocks| blocks.as_mut().map(act)) }
+    }
+
+    /// Until `end_writing`, this thread keeps what it reads from a disk, and what it writes to `private`.
+    pub fn begin_writing(&self, private: Range<usize>) {
+        if !self.is_mapped {
+            BLOCKS.set(Some(Blocks::new(private)));
+        }
+    }
+
+    pub fn flush(&self) {
+        self.with_blocks(|blocks| blocks.flush(self));
+    }
+
+    pub fn end_writing(&self) {
+        if self.with_blocks(|blocks| blocks.flush(self)).is_some() {
+            BLOCKS.set(None);
+        }
+    }
+
     #[inline]
     pub fn read<const N: usize>(&self, at: usize) -> [u64; N] {
-        if let Some(words) = self.mapped() {
-            return std::array::from_fn(|word| words[at + word].load(Acquire));
+        match self.mapped() {
+            Some(words) => std::array::from_fn(|word| words[at..at + N][word].load(Acquire)),
+            None => self.read_disk(at),
         }
-        let mut words = [[0; 8]; N];
-        let is_read = self.attempt(|file| file.read_exact_at(words.as_flattened_mut(), at as u64 * 8));
-        if is_read { words.map(u64::from_le_bytes) } else { [0; N] }
+    }
+
+    #[inline(never)]
+    fn read_disk<const N: usize>(&self, at: usize) -> [u64; N] {
+        let kept = |blocks: &mut Blocks| std::array::from_fn(|word| blocks.get(self, at + word));
+        (at >= BLOCK_WORDS).then(|| self.with_blocks(kept)).flatten().unwrap_or_else(|| {
+            let mut words = [[0; 8]; N];
+            self.pread(at, &mut words);
+            words.map(u64::from_le_bytes)
+        })
     }
 
     #[inline]
     pub fn write<const N: usize>(&self, at: usize, values: [u64; N]) {
         match self.mapped() {
             Some(words) => words[at..at + N].iter().zip(values).for_each(|(word, value)| word.store(value, Release)),
-            None => {
-                _ = self.attempt(|file| file.write_all_at(values.map(u64::to_le_bytes).as_flattened(), at as u64 * 8))
-            }
+            None => self.write_disk(at, &values.map(u64::to_le_bytes)),
         }
     }
 
-    /// Changes a word in one step, unless `change` gives `None`. Gives what it held.
+    fn write_disk(&self, at: usize, words: &[[u8; 8]]) {
+        if self.with_blocks(|blocks| blocks.set(self, at, words)) != Some(true) {
+            self.pwrite(at, words);
+        }
+    }
+
+    /// Changes a word that anybody may, in one step, unless `change` gives `None`. Gives what it held.
     pub fn update(&self, at: usize, change: impl Fn(u64) -> Option<u64>) -> u64 {
         if let Some(words) = self.mapped() {
             return words[at].fetch_update(AcqRel, Acquire, change).unwrap_or_else(|old| old);
         }
-        let _alone = self.updating.lock();
+        // A writer that takes a flag must see what was written before it.
+        if at < BLOCK_WORDS {
+            self.with_blocks(|blocks| blocks.forget(self));
+        }
+        let (_alone, mut old) = (self.updating.lock(), [[0; 8]]);
         self.file.lock_briefly(at as u64 * 8, LOCK_ATTEMPTS);
-        let [old] = self.read(at);
+        self.pread(at, &mut old);
+        let old = u64::from_le_bytes(old[0]);
         change(old).inspect(|new| self.write(at, [*new]));
         self.file.unlock(at as u64 * 8);
         old
@@ -101,9 +152,8 @@ impl IndexFile {
         unsafe { libc::syscall(libc::SYS_futex, word, libc::FUTEX_WAIT, seen as u32, &raw const limit) };
     }
 
-    /// Changes a word of the header, and wakes those in any process who sleep on it.
+    /// Wakes those in any process who sleep on a word of the header.
     pub fn wake_sleepers(&self, at: usize) {
-        self.update(at, |count| Some(count.wrapping_add(1)));
         // SAFETY: the call touches no memory.
         unsafe { libc::syscall(libc::SYS_futex, self.map.as_ptr().wrapping_add(at * 8), libc::FUTEX_WAKE, i32::MAX) };
     }

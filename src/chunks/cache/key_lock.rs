@@ -7,7 +7,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use super::file::CacheFile;
-use super::index::KeyHash;
+use super::index::{Event, KeyHash};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Purpose {
@@ -51,9 +51,12 @@ impl Drop for KeyLock {
     fn drop(&mut self) {
         let mut own = self.file.key_locks.lock();
         own.entry(self.byte).and_modify(|(_, holders)| *holders -= 1);
-        if own[&self.byte].1 == 0 {
+        if let (purpose, 0) = own[&self.byte] {
             own.remove(&self.byte);
             self.file.locks.unlock(self.byte);
+            if purpose == Purpose::Upload {
+                self.file.soon(|file| file.announce(Event::UploadEnded));
+            }
         }
     }
 }

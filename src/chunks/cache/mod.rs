@@ -1,6 +1,4 @@
 //! `cache:///dir`: a bounded cache in a folder, which the processes of a machine share with no daemon.
-//!
-//! A put reserves pages, copies, and then publishes, and holds the lock only for the first step and the last.
 
 mod attachment;
 mod claims;
@@ -10,12 +8,15 @@ mod file;
 mod folder;
 mod format;
 mod index;
+mod index_blocks;
 mod index_file;
 mod key_lock;
 mod migration;
+mod put;
 mod ram;
 mod read;
 mod upload;
+mod waiter;
 
 use std::num::NonZeroUsize;
 use std::sync::Arc;
@@ -27,20 +28,21 @@ use lru::LruCache;
 use parking_lot::Mutex;
 
 use self::attachment::Attachment;
-use self::claims::Waiting;
+use self::claims::OwnClaims;
 use self::direct_io::{DEPTH, DirectIo, DiskChunk, Extent, SEGMENT};
 use self::file::{CacheFile, Lane};
 use self::folder::Folder;
 #[cfg(test)]
 pub use self::format::region_starts;
 use self::format::{GETS, LOOKUPS, PAGE, Region};
-pub use self::index::Pin;
-use self::index::{Entry, IndexWriter, KeyHash, Publication, Published, Reservation, Run, STAMPS_PER_REQUEST};
+use self::index::{Entry, KeyHash, Reservation, Run, STAMPS_PER_REQUEST};
+pub use self::index::{Event, Pin};
 pub use self::upload::KeyHold;
-use super::{Batch, Checks, ChunkStore, Claim, Destination, Item, Lookup, Medium, PutMode, Record, Results};
+use self::waiter::Waiter;
+use super::{Batch, Checks, ChunkStore, Claim, Destination, Lookup, Medium, PutMode, Record, Results};
 use crate::disk::Disk;
-use crate::memory::{self, Buffer, Crc, DataPath, LayerSums, Sink, Source, Spans, pieces};
-use crate::runtime::codes::FERRY_MEMORY_HOST;
+use crate::memory::{self, Buffer, Crc, DataPath, FRAME, LayerSums, Sink, Source, Spans, pieces};
+use crate::runtime::codes::{FERRY_FLAG_PREFIX, FERRY_MEMORY_HOST};
 use crate::runtime::units::{MIB, format_size};
 use crate::runtime::{Error, Job, Options, PrioritySemaphore, Result, Scope, Status, in_parallel};
 use crate::store::{Facts, List, Meta, Page};
@@ -55,7 +57,7 @@ pub struct Cache {
     scope: Arc<Scope>,
     attachment: Arc<Attachment>,
     medium: Medium,
-    waiting: Waiting,
+    own_claims: Arc<OwnClaims>,
     io: Arc<DirectIo>,
     disk_queue: Arc<PrioritySemaphore>,
     path: DataPath,
@@ -67,6 +69,14 @@ pub struct Cache {
     facts: Mutex<Facts>,
     /// By file and request, since a request that passes through tiers comes here in several batches.
     stamps: Mutex<LruCache<(u64, u64), Stamps>>,
+}
+
+/// Keeps a cache's file mapped.
+enum Keeper {
+    /// A put may take the pages meanwhile.
+    OfFile(Arc<dyn Send + Sync>),
+    /// A reservation or an upload, whose pages nobody else writes.
+    OfPages(Arc<dyn Send + Sync>),
 }
 
 /// When a request's items count as used: the first one last, so that a prompt's tail is evicted before its head.
@@ -104,7 +114,7 @@ impl Cache {
                 Medium::DiskCache
             },
             attachment,
-            waiting: Waiting::new(runtime),
+            own_claims: runtime.attachment(OwnClaims::default),
             io: DirectIo::new(disk),
             disk_queue: PrioritySemaphore::new(DISK_QUEUE, &runtime.metrics, "disk"),
             path: DataPath::of(runtime),
@@ -114,6 +124,10 @@ impl Cache {
             facts: Mutex::default(),
             stamps: Mutex::new(LruCache::new(REMEMBERED_REQUESTS)),
         })
+    }
+
+    pub fn waiter(&self) -> Waiter {
+        Waiter::new(&self.attachment)
     }
 
     async fn stamps(&self, file: &Arc<CacheFile>, request: u64) -> Result<Stamps> {
@@ -130,7 +144,11 @@ impl Cache {
     }
 
     fn named<T>(&self, operation: &str, key: &str, result: Result<T>) -> Result<T> {
-        result.map_err(|error| error.context(format_args!("{operation} {}/{key}", self.attachment.url)))
+        result.map_err(|error| match error.status {
+            // Nobody reads a tier's misses.
+            Status::NotFound if self.attachment.is_tier => error,
+            _ => error.context(format_args!("{operation} {}/{key}", self.attachment.url)),
+        })
     }
 
     async fn file(&self) -> Result<Arc<CacheFile>> {
@@ -148,8 +166,8 @@ impl Cache {
         )))
     }
 
-    /// The first `size` bytes of `runs`, if they are in RAM. `keeper` must hold the file.
-    fn in_ram(&self, file: &CacheFile, keeper: Arc<dyn Send + Sync>, runs: &[Run], size: u64) -> Option<Arc<Buffer>> {
+    /// The first `size` bytes of `runs`, if they are in RAM.
+    fn in_ram(&self, file: &CacheFile, keeper: Keeper, runs: &[Run], size: u64) -> Option<Arc<Buffer>> {
         let (mut spans, arena) = (Spans::default(), file.mapping.as_ref()?.address + file.header.arena_start);
         for run in runs {
             let len = (u64::from(run.len) * PAGE).min(size - spans.size());
@@ -157,7 +175,10 @@ impl Cache {
             unsafe { spans.push(arena + u64::from(run.first) * PAGE, len, FERRY_MEMORY_HOST) }
                 .expect("the arena is in range");
         }
-        Some(Arc::new(Buffer::kept_by(keeper, spans, self.path)))
+        Some(Arc::new(match keeper {
+            Keeper::OfFile(keeper) => Buffer::kept_by(keeper, spans, self.path, true),
+            Keeper::OfPages(keeper) => Buffer::kept_by(keeper, spans, self.path, false),
+        }))
     }
 
     fn on_disk(&self, file: &Arc<CacheFile>, runs: &[Run], size: u64) -> DiskChunk {
@@ -165,7 +186,7 @@ impl Cache {
         DiskChunk { io, file: file.clone(), extents, size, _reservation: None, backlog: None }
     }
 
-    fn source(&self, file: &Arc<CacheFile>, keeper: Arc<dyn Send + Sync>, runs: &[Run], size: u64) -> Arc<dyn Source> {
+    fn source(&self, file: &Arc<CacheFile>, keeper: Keeper, runs: &[Run], size: u64) -> Arc<dyn Source> {
         match self.in_ram(file, keeper, runs, size) {
             Some(buffer) => buffer,
             None => Arc::new(self.on_disk(file, runs, size)),
@@ -174,7 +195,7 @@ impl Cache {
 
     fn sink(&self, reservation: &Arc<Reservation>, runs: &[Run], size: u64, must_not_wait: bool) -> Arc<dyn Sink> {
         let (file, backlog) = (&reservation.file, must_not_wait.then(|| self.scope.runtime().memory.clone()));
-        match self.in_ram(file, reservation.clone(), runs, size) {
+        match self.in_ram(file, Keeper::OfPages(reservation.clone()), runs, size) {
             Some(buffer) => buffer,
             None => Arc::new(DiskChunk {
                 _reservation: Some(reservation.clone()),
@@ -195,6 +216,14 @@ impl Cache {
         job: &Job,
     ) -> Result<Vec<Crc>> {
         let (parts, priority) = (pieces(0..source.size(), part_size), job.priority());
+        // It is not worth a task for each part.
+        if file.is_ram && source.size() <= FRAME {
+            let mut crcs = Vec::with_capacity(parts.len());
+            for part in parts {
+                crcs.push(memory::pipe(&**source, &**sink, part, is_summed).await?);
+            }
+            return Ok(crcs);
+        }
         let mut crcs = vec![Crc::default(); parts.len()];
         let work = parts.enumerate().map(|(index, part)| {
             let (source, sink, queue) = (source.clone(), sink.clone(), (!file.is_ram).then(|| self.disk_queue.clone()));
@@ -211,52 +240,6 @@ impl Cache {
         Ok(crcs)
     }
 
-    async fn put_one(
-        &self,
-        file: &Arc<CacheFile>,
-        item: &Item<Arc<dyn Source>>,
-        PutMode { create_only, layering, pin_within, .. }: PutMode,
-        stamp: u64,
-        job: &Job,
-    ) -> Result<Record> {
-        let (key, hash, size, ttl) = (item.key.clone(), KeyHash::of(item.key.as_bytes()), item.data.size(), self.ttl);
-        Self::check_size(file, size)?;
-        let exists =
-            move |file: &Arc<CacheFile>| file.find(hash, ttl).inspect(|entry| file.touch(entry, stamp)).is_some();
-        if create_only && file.read_index(exists).await? {
-            return Err(overtaken());
-        }
-        let reserve = move |writer: &mut IndexWriter| match pin_within {
-            Some(limit) if !writer.can_pin(size, limit) => Ok(None),
-            _ => writer.reserve(&key, hash, size).map(Some),
-        };
-        let (reservation, pages) = self.attachment.change_index(file, reserve).await?.ok_or_else(too_many_pins)?;
-        let reservation = Arc::new(reservation);
-        let (sink, slice_len) =
-            (self.sink(&reservation, &pages, size, false), layering.and_then(|layering| layering.slice_len(size)));
-        let crcs = self.copy(file, &item.data, &sink, slice_len.unwrap_or(PART), true, job).await?;
-        let (crc, layers) = match layering.filter(|_| slice_len.is_some()).map(|layering| layering.sum_up(&crcs)) {
-            Some((whole, layers)) => (whole, Some(layers)),
-            None => (crcs.into_iter().fold(Crc::default(), Crc::then), None),
-        };
-        let (layers, is_held) = (layers_text(layers.as_ref()), file.is_held(hash));
-        // A holder may be past the last store already, and would still replace this pin. So the put writes through.
-        let pin_within = pin_within.map(|limit| if file.is_held_by_any_handle(hash) { 0 } else { limit });
-        let how = Publication { crc: crc.value, layers, stamp, create_only, ttl, pin_within, is_held };
-        let pin = self.publish(reservation, how).await?;
-        Ok(Record { pin: pin.map(Arc::new), ..Record::of_size(size) })
-    }
-
-    async fn publish(&self, reservation: Arc<Reservation>, how: Publication) -> Result<Option<Pin>> {
-        let file = reservation.file.clone();
-        match self.attachment.change_index(&file, move |writer| writer.publish(&reservation, &how)).await? {
-            Published::Yes(pin) => Ok(pin),
-            Published::TooManyPins => Err(too_many_pins()),
-            Published::Overtaken => Err(overtaken()),
-            Published::Lost => Err(Status::Corrupt.error("the index was damaged while it was being written")),
-        }
-    }
-
     /// Frees the entries that `unlink` gives, or leaves that to the next put if the lock is not free.
     async fn remove<T: Send + 'static>(
         &self,
@@ -265,12 +248,11 @@ impl Cache {
     ) -> Result<T> {
         let attachment = self.attachment.clone();
         let remove = move |file: &Arc<CacheFile>| {
-            let ((entries, result), mut is_locked) = (unlink(file), false);
-            for entry in entries.iter().filter(|entry| entry.is_ready()) {
-                is_locked = is_locked || attachment.try_change(file, |writer| writer.release(entry)).is_err();
-                if is_locked {
-                    file.free_later(entry);
-                }
+            let (mut entries, result) = unlink(file);
+            entries.retain(Entry::is_ready);
+            if !entries.is_empty() {
+                let freed = attachment.try_change(file, &entries, |writer, entry| writer.release(entry));
+                entries[freed.map_or(0, |freed| freed.len())..].iter().for_each(|entry| file.free_later(entry));
             }
             result
         };
@@ -282,16 +264,8 @@ fn layers_text(layers: Option<&LayerSums>) -> String {
     layers.and_then(LayerSums::stored).unwrap_or_default()
 }
 
-fn too_many_pins() -> Error {
-    Status::Conflict.error("too many of its chunks await upload (option max_backlog)")
-}
-
 fn missing() -> Error {
     Status::NotFound.error("no such chunk")
-}
-
-fn overtaken() -> Error {
-    Status::Conflict.error("it exists already")
 }
 
 #[async_trait]
@@ -301,52 +275,40 @@ impl ChunkStore for Cache {
     }
 
     fn put(self: Arc<Self>, batch: Batch<Arc<dyn Source>>, mode: PutMode) -> Results {
-        batch.reporting(move |batch, reporter| async move {
-            let file = self.file().await?;
-            let (tasks, stamps, shared) =
-                (self.tasks(&file), self.stamps(&file, batch.request).await?, Arc::new((self, file, batch.job)));
-            let put = move |item: Item<_>| {
-                let shared = shared.clone();
-                async move {
-                    let (cache, file, job) = &*shared;
-                    let result = cache.put_one(file, &item, mode, stamps.of(item.index), job).await;
-                    Some((item.index, cache.named("put", &item.key, result)))
-                }
-            };
-            reporter.share_out(tasks, (batch.items.into_iter(), 0), put).await
-        })
+        batch.reporting(move |batch, reporter| self.write(batch, mode, reporter))
     }
 
     fn exists(self: Arc<Self>, batch: Batch<()>, lookup: Lookup) -> Results {
-        batch.reporting(move |batch, reporter| async move {
+        batch.answering(move |Batch { items, request, job }| async move {
             let file = self.file().await?;
-            let (stamps, ttl, touches, items) =
-                (self.stamps(&file, batch.request).await?, self.ttl, self.touches, batch.items);
+            let (stamps, ttl, touches) = (self.stamps(&file, request).await?, self.ttl, self.touches);
+            let ends_at_a_miss = job.has_flag(FERRY_FLAG_PREFIX) && !self.attachment.is_tier;
             let look_up = move |file: &Arc<CacheFile>| {
-                let find = |item: Item<()>| {
+                let mut found = Vec::with_capacity(items.len());
+                for item in &items {
                     let entry = file.find(KeyHash::of(item.key.as_bytes()), ttl);
                     entry.iter().filter(|_| touches).for_each(|entry| file.touch(entry, stamps.of(item.index)));
                     let layers = entry.filter(|_| lookup == Lookup::Layering).and_then(|entry| file.layers_of(&entry));
-                    (entry.map(|entry| (entry.record.size, layers)), item)
-                };
-                let found: Vec<_> = items.into_iter().map(find).collect();
-                if touches && lookup != Lookup::Touch {
-                    file.count_reads(LOOKUPS, found.iter().filter(|(hit, _)| hit.is_some()).count(), found.len());
+                    found.push(entry.map(|entry| (entry.record.size, layers)));
+                    if entry.is_none() && ends_at_a_miss {
+                        break;
+                    }
                 }
-                found
+                if touches && matches!(lookup, Lookup::Size | Lookup::Layering) {
+                    file.count_reads(LOOKUPS, found.iter().flatten().count(), found.len());
+                }
+                items.into_iter().zip(found)
             };
-            let found = file.read_index(look_up).await?;
-            reporter.report(found.into_iter().map(|(hit, item)| {
+            Ok(file.read_index(look_up).await?.map(move |(item, hit)| {
                 let record = hit.map(|(size, layers)| Record::from_stored(size, None, layers.as_deref()));
                 (item.index, self.named("stat", &item.key, record.ok_or_else(missing)))
-            }));
-            Ok(())
+            }))
         })
     }
 
     fn delete(self: Arc<Self>, batch: Batch<()>) -> Results {
-        batch.reporting(|batch, reporter| async move {
-            let hashes: Vec<_> = batch.items.iter().map(|item| KeyHash::of(item.key.as_bytes())).collect();
+        batch.answering(|Batch { items, .. }| async move {
+            let hashes: Vec<_> = items.iter().map(|item| KeyHash::of(item.key.as_bytes())).collect();
             let unlink = |file: &CacheFile| {
                 let unlinked: Vec<_> =
                     hashes.into_iter().map(|hash| file.unlink_key(hash, file.is_held(hash))).collect();
@@ -354,12 +316,11 @@ impl ChunkStore for Cache {
                 (unlinked.into_iter().flatten().flatten().collect(), are_gone)
             };
             let are_gone = self.remove(&self.file().await?, unlink).await?;
-            reporter.report(batch.items.iter().zip(are_gone).map(|(item, is_gone)| {
+            Ok(items.into_iter().zip(are_gone).map(move |(item, is_gone)| {
                 let kept =
                     || Status::Busy.error("it awaits upload to the store behind this cache, and stays until then");
                 (item.index, self.named("delete", &item.key, is_gone.then(Record::default).ok_or_else(kept)))
-            }));
-            Ok(())
+            }))
         })
     }
 
@@ -403,7 +364,11 @@ impl ChunkStore for Cache {
             .map(|figure| figure.to_string());
         let medium = ("medium", if file.is_ram { "ram" } else { "disk" }.to_owned());
         *self.facts.lock() = [medium].into_iter().chain(names.into_iter().zip(figures)).collect();
-        self.source(&file, file.clone(), &[Run { first: 0, len: 1 }], 1).read(0..1).try_next().await.map(drop)
+        self.source(&file, Keeper::OfFile(file.clone()), &[Run { first: 0, len: 1 }], 1)
+            .read(0..1)
+            .try_next()
+            .await
+            .map(drop)
     }
 
     fn facts(&self) -> Facts {

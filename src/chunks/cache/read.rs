@@ -1,16 +1,19 @@
 //! A get holds no lock: it copies, and then checks that the entry is still the one that it found, and that the bytes fit
 //! their checksum.
 
+use std::ops::Range;
 use std::sync::Arc;
 
+use futures_util::FutureExt;
+use futures_util::future::join_all;
 use parking_lot::Mutex;
 
 use super::file::CacheFile;
 use super::format::GETS;
 use super::index::{Entry, KeyHash};
-use super::{Cache, PART, Stamps, missing};
-use crate::chunks::{Answer, Batch, Destination, IsIntact, Item, Record, Reporter};
-use crate::memory::{Crc, Layering, Sink, Source, pipe};
+use super::{Cache, Keeper, PART, Stamps, missing};
+use crate::chunks::{Answer, Batch, Destination, IsIntact, Item, Record, Reporter, in_groups};
+use crate::memory::{Crc, FRAME, Layering, Sink, Source, pieces, pipe};
 use crate::runtime::{Job, Result, Status};
 
 /// How often a get starts again because a put has replaced its chunk.
@@ -18,12 +21,21 @@ const ATTEMPTS: usize = 3;
 
 type Wanted = Item<Arc<dyn Destination>>;
 
-/// What the items of one batch share.
+/// What the items of a group share. Each group has its own, so that no two threads count on one cache line.
 struct Get {
     cache: Arc<Cache>,
     file: Arc<CacheFile>,
     stamps: Stamps,
     job: Job,
+    /// From RAM, how many have been found and how many looked for.
+    counts: Mutex<(usize, usize)>,
+}
+
+impl Drop for Get {
+    fn drop(&mut self) {
+        let (hits, all) = *self.counts.get_mut();
+        self.file.count_reads(GETS, hits, all);
+    }
 }
 
 /// A chunk that is ready to be copied.
@@ -46,33 +58,44 @@ impl Cache {
         let file = self.file().await?;
         let (tasks, stamps, Batch { mut items, job, .. }) =
             (self.tasks(&file), self.stamps(&file, batch.request).await?, batch);
-        let get = Arc::new(Get { cache: self, file, stamps, job });
+        let (is_ram, is_tier, mut hashes) = (file.is_ram, self.attachment.is_tier, Vec::new());
+        let new = move || {
+            let (cache, file, job) = (self.clone(), file.clone(), job.clone());
+            Arc::new(Get { cache, file, stamps, job, counts: Mutex::default() })
+        };
         // Layer 0 of every chunk, then layer 1, and so on, so that an engine can start at once.
-        if let Some(layering) = items.first().and_then(|item| item.data.layering()).filter(|_| get.file.is_ram) {
-            let bytes = items[0].data.room() as usize / layering.layers;
+        if let Some(layering) = items.first().and_then(|item| item.data.layering()).filter(|_| is_ram) {
+            let (get, layer_bytes) = (new(), items[0].data.room() / layering.layers as u64);
             let chunks = get.find_all(items, layering, &reporter).await;
-            let (steps, shared) = (0..chunks.len() * layering.layers, Arc::new((get, chunks)));
-            let copy = move |step: usize| {
+            let steps = pieces(0..(chunks.len() * layering.layers) as u64, (FRAME / layer_bytes.max(1)).max(1));
+            let shared = Arc::new((get, chunks));
+            let copy = move |steps: Range<u64>| {
                 let shared = shared.clone();
                 async move {
                     let (get, chunks) = &*shared;
-                    let chunk = &chunks[step % chunks.len()];
-                    Some(get.answer(&chunk.item, get.copy_layer(chunk, layering, step / chunks.len()).await?))
+                    let copy = |step| async move {
+                        let (chunk, layer) = (&chunks[step as usize % chunks.len()], step as usize / chunks.len());
+                        Some(get.answer(&chunk.item, get.copy_layer(chunk, layering, layer).await?))
+                    };
+                    join_all(steps.map(copy)).await.into_iter().flatten().collect()
                 }
             };
-            return reporter.share_out(tasks, (steps, bytes), copy).await;
+            return reporter.share_out(tasks, steps, copy).await;
         }
-        if get.cache.attachment.is_tier && items.len() > 1 {
-            items = get.report_misses(items, &reporter).await?;
+        if is_tier && items.len() > 1 {
+            (items, hashes) = new().report_misses(items, &reporter).await?;
         }
-        let copy = move |item: Wanted| {
-            let get = get.clone();
+        let items = items.into_iter().zip(hashes.into_iter().map(Some).chain(std::iter::repeat(None))).collect();
+        let groups = in_groups(items, if is_ram { FRAME } else { 0 }, |(item, _)| item.data.likely_size());
+        let copy = move |group: Vec<(Wanted, Option<KeyHash>)>| {
+            let get = new();
             async move {
-                (!get.job.is_past_cutoff(item.index)).then_some(())?;
-                Some(get.answer(&item, get.copy_whole(&item).await))
+                let wanted = group.iter().filter(|(item, _)| !get.job.is_past_cutoff(item.index));
+                join_all(wanted.map(|(item, hash)| get.copy_whole(item, *hash).map(|result| get.answer(item, result))))
+                    .await
             }
         };
-        reporter.share_out(tasks, (items.into_iter(), 0), copy).await
+        reporter.share_out(tasks, groups.into_iter(), copy).await
     }
 }
 
@@ -82,28 +105,30 @@ impl Get {
     }
 
     /// Together, and before any copy, so that the stores behind a tier are asked meanwhile. Gives the hits.
-    async fn report_misses(&self, items: Vec<Wanted>, reporter: &Reporter) -> Result<Vec<Wanted>> {
+    async fn report_misses(&self, items: Vec<Wanted>, reporter: &Reporter) -> Result<(Vec<Wanted>, Vec<KeyHash>)> {
         let (ttl, touches, stamps) = (self.cache.ttl, self.cache.touches, self.stamps);
         let wanted: Vec<_> =
             items.iter().map(|item| (KeyHash::of(item.key.as_bytes()), stamps.of(item.index))).collect();
         let look_up = move |file: &Arc<CacheFile>| {
             // The hits are touched now, or the fills of the misses might evict them.
-            let is_hit =
-                |(hash, stamp)| file.find(hash, ttl).map(|entry| touches.then(|| file.touch(&entry, stamp))).is_some();
-            let found: Vec<_> = wanted.into_iter().map(is_hit).collect();
-            file.count_reads(GETS, 0, found.iter().filter(|is_hit| touches && !**is_hit).count());
+            let hit = |(hash, stamp)| {
+                file.find(hash, ttl).map(|entry| touches.then(|| file.touch(&entry, stamp))).and(Some(hash))
+            };
+            let found: Vec<_> = wanted.into_iter().map(hit).collect();
+            file.count_reads(GETS, 0, found.iter().filter(|hit| touches && hit.is_none()).count());
             found
         };
-        let mut found = self.file.read_index(look_up).await?.into_iter();
-        let (hits, misses): (Vec<_>, Vec<_>) = items.into_iter().partition(|_| found.next() == Some(true));
+        let found = self.file.read_index(look_up).await?;
+        let mut are_hits = found.iter().map(Option::is_some);
+        let (hits, misses): (Vec<_>, Vec<_>) = items.into_iter().partition(|_| are_hits.next() == Some(true));
         reporter.report(misses.iter().map(|item| self.answer(item, Err(missing()))));
-        Ok(hits)
+        Ok((hits, found.into_iter().flatten().collect()))
     }
 
-    async fn find_all(&self, items: Vec<Wanted>, layering: Layering, reporter: &Reporter) -> Vec<Layered> {
+    async fn find_all(self: &Arc<Self>, items: Vec<Wanted>, layering: Layering, reporter: &Reporter) -> Vec<Layered> {
         let (mut chunks, mut failures) = (Vec::new(), Vec::new());
         for item in items {
-            match self.find(&item).await {
+            match self.find(&item, None).await {
                 Ok((found, record)) => {
                     let slices = vec![Crc::default(); layering.planes * layering.layers];
                     chunks.push(Layered { item, found, progress: Mutex::new(Some((record, slices, layering.layers))) });
@@ -119,21 +144,28 @@ impl Get {
         chunks
     }
 
-    async fn find(&self, item: &Wanted) -> Result<(Found, Record)> {
-        let Self { cache, file, stamps, .. } = self;
+    async fn find(self: &Arc<Self>, item: &Wanted, hash: Option<KeyHash>) -> Result<(Found, Record)> {
+        let Self { cache, file, stamps, counts, .. } = &**self;
         let (hash, stamp, ttl, touches) =
-            (KeyHash::of(item.key.as_bytes()), stamps.of(item.index), cache.ttl, cache.touches);
+            (hash.unwrap_or_else(|| KeyHash::of(item.key.as_bytes())), stamps.of(item.index), cache.ttl, cache.touches);
         let find = move |file: &Arc<CacheFile>| {
             let attempts = std::iter::repeat_with(|| file.find(hash, ttl)).take(ATTEMPTS).map_while(|entry| entry);
             let mut read = attempts.map(|entry| (entry, file.runs_of(&entry), file.layers_of(&entry)));
             let found = read.find(|(entry, ..)| file.is_unchanged(entry));
             if touches {
                 found.iter().for_each(|(entry, ..)| file.touch(entry, stamp));
+            }
+            if touches && !file.is_ram {
                 file.count_reads(GETS, found.is_some().into(), 1);
             }
             found
         };
-        let (entry, pages, layers) = file.read_index(find).await?.ok_or_else(missing)?;
+        let found = file.read_index(find).await?;
+        if touches && file.is_ram {
+            let (hits, all) = &mut *counts.lock();
+            (*hits, *all) = (*hits + usize::from(found.is_some()), *all + 1);
+        }
+        let (entry, pages, layers) = found.ok_or_else(missing)?;
         let Ok(pages) = pages else {
             self.discard(entry).await?;
             return Err(Status::Corrupt.error("the list of its pages is damaged"));
@@ -145,18 +177,20 @@ impl Get {
             let file = file.clone();
             Box::new(move || file.is_unchanged(&entry)) as IsIntact
         });
-        let (sink, source) =
-            (item.data.accept(&record, is_intact)?, cache.source(file, file.clone(), &pages, record.size));
+        let (sink, source) = (
+            item.data.accept(&record, is_intact)?,
+            cache.source(file, Keeper::OfFile(self.clone()), &pages, record.size),
+        );
         Ok((Found { entry, source, sink }, record))
     }
 
-    async fn copy_whole(&self, item: &Wanted) -> Result<Record> {
-        let Self { cache, file, job, .. } = self;
+    async fn copy_whole(self: &Arc<Self>, item: &Wanted, hash: Option<KeyHash>) -> Result<Record> {
+        let Self { cache, file, job, .. } = &**self;
         if let Some(turn) = item.data.before_read() {
             turn.await?;
         }
         for _ in 0..ATTEMPTS {
-            let (found, record) = self.find(item).await?;
+            let (found, record) = self.find(item, hash).await?;
             let crcs = cache.copy(file, &found.source, &found.sink, PART, cache.checks.verify, job).await?;
             if self.conclude(&found, crcs.into_iter().fold(Crc::default(), Crc::then)).await? {
                 return Ok(record);

@@ -8,10 +8,10 @@ use std::sync::{Arc, OnceLock};
 use futures_util::{StreamExt, TryStreamExt};
 use parking_lot::Mutex;
 
-use super::Cache;
 use super::file::CacheFile;
 use super::index::{Entry, IndexWriter, KeyHash, Pin};
 use super::key_lock::{KeyLock, Purpose};
+use super::{Cache, Keeper};
 use crate::chunks::Record;
 use crate::memory::{ByteStream, Crc, Source};
 use crate::runtime::{Error, Result, Status};
@@ -137,7 +137,7 @@ impl Cache {
         let (found, loss) = (file.read_index(look).await?, Arc::new(OnceLock::new()));
         let found = found.inspect_err(|()| _ = loss.set(Status::Corrupt.error("its entry in the index is damaged")));
         let chunk = found.unwrap_or_default().map(|(Entry { record, .. }, runs, layers)| {
-            let source = self.source(&file, lock.clone(), &runs, record.size);
+            let source = self.source(&file, Keeper::OfPages(lock.clone()), &runs, record.size);
             let checked = Checked { source, crc: record.crc, sums: Arc::default(), loss: loss.clone() };
             (
                 Record::from_stored(record.size, Some(record.crc), layers.as_deref()),

@@ -100,11 +100,11 @@ impl Objects {
         Ok(Record::of_size(size))
     }
 
-    async fn exists_one(self: Arc<Self>, key: String, job: Job) -> Result<Record> {
+    async fn exists_one(self: Arc<Self>, key: String, lookup: Lookup, job: Job) -> Result<Record> {
         let object = self.object(&key, &job)?;
         // A hit from the cache would send the caller to a get that is sure to fail.
         self.breaker.check(Access::Read)?;
-        if let Some(known) = self.sizes.get(&key) {
+        if let Some(known) = (lookup != Lookup::Fresh).then(|| self.sizes.get(&key)).flatten() {
             let missing = || Status::NotFound.error(format!("stat {}: it was missing a moment ago", object.url()));
             let (size, layering) = known.ok_or_else(missing)?;
             let layers = layering.map(|layering| LayerSums { layering, crcs: vec![] });
@@ -184,8 +184,8 @@ impl ChunkStore for Objects {
         self.for_each(batch, move |objects, item, job| objects.put_one(item, mode, job))
     }
 
-    fn exists(self: Arc<Self>, batch: Batch<()>, _: Lookup) -> Results {
-        self.for_each(batch, |objects, item, job| objects.exists_one(item.key, job))
+    fn exists(self: Arc<Self>, batch: Batch<()>, lookup: Lookup) -> Results {
+        self.for_each(batch, move |objects, item, job| objects.exists_one(item.key, lookup, job))
     }
 
     fn delete(self: Arc<Self>, batch: Batch<()>) -> Results {

@@ -322,7 +322,7 @@ impl Valkey {
         };
         let mut crc = Crc::default();
         while let Some(frame) = connection.frame().await? {
-            let written = if expected.is_some() { writer.write_summed(frame, &mut crc) } else { writer.write(frame) };
+            let written = writer.write_frame(frame.into(), expected.is_some().then_some(&mut crc));
             if let Err(error) = written.await {
                 return Ok(Outcome::Done(Err(error)));
             }

@@ -16,6 +16,7 @@ use self::restore::Restore;
 use self::verify::LayeredChunk;
 use super::read::{Read, Wanted};
 use super::{GET, Kv, LIST, PUT, READ_FLAGS};
+use crate::chunks::Record;
 use crate::memory::PendingBuffers;
 use crate::runtime::codes::*;
 use crate::runtime::{Error, Launch, Operation, Request, Result, Status, Submit};
@@ -48,7 +49,8 @@ impl Kv {
                     Wanted::new(key.clone(), Some(Arc::new(LayeredChunk::new(restore.clone(), index))))
                 };
                 let read = Read::new(stack, job.clone(), keys.iter().enumerate().map(wanted).collect());
-                let on_result = |index: usize, mut result: Result<u64>| {
+                let on_result = |index: usize, result: Result<Record>| {
+                    let mut result = result.map(|record| record.size);
                     match &mut result {
                         Err(error) if error.status == Status::Corrupt => {
                             to_rewrite.lock().insert(keys[index].clone(), (), 0, None)

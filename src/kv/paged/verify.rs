@@ -8,20 +8,20 @@ use bytes::Bytes;
 use parking_lot::Mutex;
 
 use super::restore::Restore;
-use crate::chunks::{Destination, IsIntact, Record, past_cutoff};
-use crate::memory::{Buffer, Crc, Landing, Layering, Shift, Sink, Writer};
-use crate::runtime::{Result, Status};
+use crate::chunks::{Destination, IsIntact, Record};
+use crate::memory::{Counted, Crc, Frame, Landing, Layering, Shift, Sink, Writer};
+use crate::runtime::{Result, Status, past_cutoff};
 
 pub struct LayeredChunk {
     restore: Arc<Restore>,
     index: usize,
     /// Each attempt has a clone. Between two slices it holds no writer, but may yet make one.
-    attempts: Arc<()>,
+    attempts: Counted<()>,
 }
 
 impl LayeredChunk {
     pub fn new(restore: Arc<Restore>, index: usize) -> Self {
-        Self { restore, index, attempts: Arc::default() }
+        Self { restore, index, attempts: Counted::default() }
     }
 }
 
@@ -51,9 +51,7 @@ impl Destination for LayeredChunk {
     }
 
     async fn settled(&self) {
-        while Arc::strong_count(&self.attempts) > 1 {
-            Buffer::pause().await;
-        }
+        self.attempts.alone().await;
         self.restore.settled(self.index).await;
     }
 }
@@ -69,7 +67,7 @@ struct Attempt {
     writes_all: bool,
     /// For each layer, how many bytes are in place, and what they add to its checksum.
     layers: Mutex<Vec<(u64, u32)>>,
-    _counted: Arc<()>,
+    _counted: Counted<()>,
 }
 
 impl Attempt {
@@ -143,11 +141,11 @@ struct Piece {
 #[async_trait]
 impl Writer for LayerWriter {
     async fn write(&mut self, frame: Bytes) -> Result<()> {
-        let mut crc = self.own_crc;
-        self.write_summed(frame, &mut crc).await.map(|()| self.own_crc = crc)
+        self.write_frame(frame.into(), None).await
     }
 
-    async fn write_summed(&mut self, mut frame: Bytes, crc: &mut Crc) -> Result<()> {
+    async fn write_frame(&mut self, mut frame: Frame, crc: Option<&mut Crc>) -> Result<()> {
+        let crc = crc.unwrap_or(&mut self.own_crc);
         let Attempt { restore, index, .. } = &*self.attempt;
         assert!(frame.len() as u64 <= self.left.end - self.left.start);
         while !frame.is_empty() {
@@ -165,8 +163,8 @@ impl Writer for LayerWriter {
             let bytes = frame.split_to(frame.len().min((piece.range.end - self.left.start) as usize));
             self.left.start += bytes.len() as u64;
             match &mut piece.writer {
-                Some(writer) => writer.write_summed(bytes, crc).await?,
-                None => crc.update(&bytes),
+                Some(writer) => writer.write_frame(bytes, Some(crc)).await?,
+                None => bytes.add_to(crc),
             }
             if self.left.start < piece.range.end {
                 self.piece = Some(piece);

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use bytes::{Buf, Bytes};
+use bytes::Bytes;
 use futures_util::{StreamExt, stream};
 use tokio_util::task::AbortOnDropHandle;
 
@@ -14,8 +14,8 @@ use super::copy_queue::{CopyQueue, HostSide, PendingCopy};
 use super::pool::{SLOT, Slot};
 use super::regions::{Piece, Regions};
 use super::stream::{Direction, Segment};
-use crate::memory::buffer::{LeasedSpans, advance};
-use crate::memory::{ByteStream, Crc, Memory, Writer, YieldBudget, copy};
+use crate::memory::buffer::{Lease, advance};
+use crate::memory::{ByteStream, Crc, Frame, Memory, Writer, YieldBudget, copy};
 use crate::runtime::units::MIB;
 use crate::runtime::{Job, Result};
 
@@ -28,7 +28,7 @@ const DIRECT_PIECE: u64 = MIB;
 
 #[derive(Clone)]
 pub struct DeviceBuffer {
-    pub(in crate::memory) leased: Arc<LeasedSpans>,
+    pub(in crate::memory) leased: Lease,
     pub regions: Arc<Regions>,
 }
 
@@ -49,7 +49,7 @@ impl DeviceBuffer {
     /// pinned, and adds those bytes to `crc`. Returns the offset that it reached.
     pub(in crate::memory) async fn read_direct(
         &self,
-        sink: &Arc<LeasedSpans>,
+        sink: &Lease,
         range: Range<u64>,
         mut crc: Option<&mut Crc>,
     ) -> Result<u64> {
@@ -146,7 +146,7 @@ impl DeviceBuffer {
     /// Starts to write `bytes`, which fit a slot, and `place` if they are in an arena.
     async fn upload(
         &self,
-        bytes: &Bytes,
+        bytes: &Frame,
         place: Option<ArenaAddress>,
         (queue, segments): (Arc<CopyQueue>, Vec<Segment>),
     ) -> Result<PendingCopy> {
@@ -160,7 +160,9 @@ impl DeviceBuffer {
             None => {
                 let slot = self.slot(&queue).await?;
                 // SAFETY: the slot is ours alone, and long enough.
-                unsafe { copy::to_cold(bytes, slot.address as *mut u8, None, self.leased.path.streams) };
+                unsafe {
+                    copy::to_cold(bytes.as_ptr(), slot.address as *mut u8, bytes.len(), None, self.leased.path.streams)
+                };
                 copy::fence();
                 HostSide::Slot(slot)
             }
@@ -185,17 +187,16 @@ struct Uploader {
 }
 
 impl Uploader {
-    async fn store(&mut self, mut bytes: Bytes) -> Result<()> {
+    async fn store(&mut self, mut bytes: Frame) -> Result<()> {
         while !bytes.is_empty() {
             let place = ArenaAddress::find(bytes.as_ptr() as u64);
             let most = place.as_ref().map_or(SLOT, ArenaAddress::room).min(SLOT).min(bytes.len() as u64);
             let Piece { range, device } = self.device.piece(self.next, most);
-            let front = bytes.slice(..(range.end - range.start) as usize);
+            let front = bytes.split_to((range.end - range.start) as usize);
             self.device.leased.scatter(self.next, &front, None);
             if let Some(device) = device {
                 self.copies.push_back(self.device.upload(&front, place, device).await?);
             }
-            bytes.advance(front.len());
             self.next = range.end;
             while let Some(copy) = self.copies.pop_front_if(|copy| copy.is_ready()) {
                 copy.outcome().await?;
@@ -206,14 +207,19 @@ impl Uploader {
 
     async fn flush(&mut self) -> Result<()> {
         let gathered = std::mem::take(&mut self.gathered);
-        self.store(gathered.into()).await
+        self.store(Bytes::from(gathered).into()).await
     }
 }
 
 #[async_trait]
 impl Writer for Uploader {
     async fn write(&mut self, frame: Bytes) -> Result<()> {
+        self.write_frame(frame.into(), None).await
+    }
+
+    async fn write_frame(&mut self, frame: Frame, crc: Option<&mut Crc>) -> Result<()> {
         advance(&mut self.left, frame.len())?;
+        crc.into_iter().for_each(|crc| frame.add_to(crc));
         if frame.len() >= WORTH_A_COPY
             || (self.left.is_empty() && self.gathered.is_empty())
             || ArenaAddress::find(frame.as_ptr() as u64).is_some()
@@ -221,8 +227,7 @@ impl Writer for Uploader {
             self.flush().await?;
             return self.store(frame).await;
         }
-        self.gathered.extend_from_slice(&frame);
-        drop(frame);
+        self.gathered.extend_from_slice(&frame.into_bytes());
         if self.gathered.len() >= WORTH_A_COPY || self.left.is_empty() { self.flush().await } else { Ok(()) }
     }
 

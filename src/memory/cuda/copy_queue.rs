@@ -14,7 +14,7 @@ use super::pinned::Pinned;
 use super::pool::{Pool, SLOT, Slot};
 use super::stream::{Direction, Segment, Stream};
 use super::witness::ContextWitness;
-use crate::memory::buffer::LeasedSpans;
+use crate::memory::buffer::Lease;
 use crate::runtime::metrics::{Counter, Metrics};
 use crate::runtime::units::format_size;
 use crate::runtime::{Condvar, Error, PrioritySemaphore, Result, Status, threads};
@@ -43,7 +43,7 @@ struct Transfer {
     bytes: u64,
     host: HostSide,
     done: oneshot::Sender<Result<()>>,
-    lease: Arc<LeasedSpans>,
+    lease: Lease,
 }
 
 /// The outcome of a transfer. Dropping it withdraws the transfer, unless that has begun.
@@ -107,7 +107,7 @@ impl CopyQueue {
     /// Runs `pin` inside the context, on a helper thread. It runs to its end even after a cancel, under the lease.
     pub(super) async fn pin(
         self: &Arc<Self>,
-        lease: &Arc<LeasedSpans>,
+        lease: &Lease,
         pin: impl FnOnce(&Entered, &Arc<ContextWitness>) -> Result<()> + Send + 'static,
     ) -> Result<()> {
         let (held, this) = ((self.pinning.clone().lock_owned().await, lease.clone()), self.clone());
@@ -128,7 +128,7 @@ impl CopyQueue {
     }
 
     /// It is pinned on its first use.
-    pub(super) async fn pool(self: &Arc<Self>, lease: &Arc<LeasedSpans>) -> Result<&Arc<Pool>> {
+    pub(super) async fn pool(self: &Arc<Self>, lease: &Lease) -> Result<&Arc<Pool>> {
         if self.pool.get().is_none() {
             let (this, size) = (self.clone(), self.slots.capacity());
             let allocate = move |entered: &_, witness: &_| {
@@ -159,7 +159,7 @@ impl CopyQueue {
         direction: Direction,
         mut segments: Vec<Segment>,
         host: HostSide,
-        lease: Arc<LeasedSpans>,
+        lease: Lease,
     ) -> PendingCopy {
         let address = match &host {
             HostSide::Slot(slot) => slot.address,

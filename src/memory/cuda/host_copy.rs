@@ -102,7 +102,7 @@ impl HostCopy {
         let mut spans = Spans::default();
         // SAFETY: the buffer keeps the mapping.
         unsafe { spans.push(mapping.start, size, FERRY_MEMORY_HOST) }?;
-        let copy = Buffer::kept_by(Arc::new((mapping, permit)), spans, Default::default());
+        let copy = Buffer::kept_by(Arc::new((mapping, permit)), spans, Default::default(), false);
         io::pump(device.clone().read_staged(0..size), &copy, 0..size, None).await?;
         Ok(Some(copy))
     }

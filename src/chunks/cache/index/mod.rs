@@ -6,6 +6,7 @@
 //! An entry counts only while a slot of the hash table names it and its seal fits its fields. All the rest, the heaps
 //! and the free lists, can be rebuilt from those two.
 
+mod awaited;
 mod heap;
 mod pins;
 mod pool;
@@ -22,6 +23,7 @@ use std::time::{Duration, SystemTime};
 
 use crc_fast::CrcAlgorithm::Crc64Nvme;
 
+pub use self::awaited::Event;
 pub use self::pins::Pin;
 pub use self::reservation::{Holder, Reservation};
 pub use self::space::{Pages, Run};
@@ -199,26 +201,34 @@ impl CacheFile {
 
     /// The slots of the key's buckets, each with what it holds.
     fn slots(&self, hash: KeyHash) -> impl Iterator<Item = (Slot<'_>, u64)> {
-        self.buckets(hash).into_iter().flat_map(|bucket| {
-            bucket.read::<BUCKET_WORDS>(0).into_iter().enumerate().map(move |(at, value)| ((bucket, at), value))
-        })
+        let buckets = self.buckets(hash);
+        let values = buckets.map(|bucket| bucket.read::<BUCKET_WORDS>(0));
+        let places = (0..2 * BUCKET_WORDS).map(|at| (at / BUCKET_WORDS, at % BUCKET_WORDS));
+        places.map(move |(bucket, at)| ((buckets[bucket], at), values[bucket][at]))
     }
 
-    /// The slots that name an entry with this key, ready or pending.
-    fn slots_of(&self, hash: KeyHash) -> impl Iterator<Item = (Slot<'_>, Entry)> {
-        self.slots(hash).filter_map(move |((bucket, at), mut value)| {
-            for _ in 0..LOOKUP_ATTEMPTS {
-                let entry = self.entry((value as u32).checked_sub(1).filter(|_| value >> 32 == hash.slot(0) >> 32)?)?;
-                if std::mem::replace(&mut value, bucket.get(at)) == value && self.is_unchanged(&entry) {
-                    return (entry.seal != 0 && entry.record.hash == hash).then_some(((bucket, at), entry));
-                }
+    /// The entry with this key, ready or pending, that a slot names. It has just held `value`.
+    #[inline]
+    fn entry_in(&self, hash: KeyHash, (bucket, at): Slot, mut value: u64) -> Option<Entry> {
+        for _ in 0..LOOKUP_ATTEMPTS {
+            let entry = self.entry((value as u32).checked_sub(1).filter(|_| value >> 32 == hash.slot(0) >> 32)?)?;
+            if std::mem::replace(&mut value, bucket.get(at)) == value && self.is_unchanged(&entry) {
+                return (entry.seal != 0 && entry.record.hash == hash).then_some(entry);
             }
-            None
-        })
+        }
+        None
+    }
+
+    fn slots_of(&self, hash: KeyHash) -> impl Iterator<Item = (Slot<'_>, Entry)> {
+        self.slots(hash).filter_map(move |(slot, value)| Some((slot, self.entry_in(hash, slot, value)?)))
     }
 
     pub fn find(&self, hash: KeyHash, ttl: Option<Duration>) -> Option<Entry> {
-        self.slots_of(hash).map(|(_, entry)| entry).find(|entry| entry.is_ready() && !self.has_expired(entry, ttl))
+        let is_hit = |entry: &Entry| entry.is_ready() && !self.has_expired(entry, ttl);
+        self.buckets(hash).into_iter().find_map(|bucket| {
+            let values = bucket.read::<BUCKET_WORDS>(0);
+            (0..BUCKET_WORDS).find_map(|at| self.entry_in(hash, (bucket, at), values[at]).filter(is_hit))
+        })
     }
 
     /// One that awaits upload never has, since it is newer than what the stores behind hold.

@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::{Entry, KeyHash, LAST_USED, PENDING, SEAL};
+use super::{Entry, Event, KeyHash, LAST_USED, PENDING, SEAL};
 use crate::chunks::cache::file::CacheFile;
-use crate::chunks::cache::format::{ENDED_CLAIMS, HAS_ABANDONED, Region};
+use crate::chunks::cache::format::{HAS_ABANDONED, Region};
 
 /// In the low bits of a verdict.
 const NOT_SHARED: u64 = 2;
@@ -34,6 +34,7 @@ impl Reservation {
         let own = self.entry();
         self.file.soon(move |file| {
             file.words(Region::Verdicts).set(file.verdict_place(&own), own.record.created << 2 | NOT_SHARED);
+            file.announce(Event::ClaimEnded);
         });
     }
 
@@ -44,7 +45,7 @@ impl Reservation {
             if file.is_reserved(&own) {
                 file.unlink(&own);
             }
-            file.index.wake_sleepers(ENDED_CLAIMS);
+            file.announce(Event::ClaimEnded);
         });
     }
 }
@@ -60,6 +61,7 @@ impl Drop for Reservation {
                 file.unlink(&own);
                 words.replace(SEAL, own.seal, PENDING);
                 file.words(Region::Header).update(HAS_ABANDONED, |_| Some(1));
+                file.announce(Event::Changed);
             }
         });
     }

@@ -15,8 +15,8 @@ use super::heap::Heap;
 use super::pool::{IN_USE, Pool, PoolState};
 use super::space::{CLASSES, Space};
 use super::{
-    Entry, Fault, KeyHash, LATEST_STAMP, PENDING, Pin, Record, Reservation, Run, SEAL, Step, UNSIZED, cells_for, now,
-    pages_for,
+    Entry, Event, Fault, KeyHash, LATEST_STAMP, PENDING, Pin, Record, Reservation, Run, SEAL, Step, UNSIZED, cells_for,
+    now, pages_for,
 };
 use crate::chunks::cache::file::CacheFile;
 use crate::chunks::cache::format::{BUCKET_WORDS, CELL_WORDS, CLOCK, Region, STATE, WRITERS_LOCK};
@@ -31,7 +31,7 @@ const FREE_TOTALS: usize = 12;
 const LATEST_CLOCK: usize = 14;
 const FREE_LISTS: usize = 15;
 const STATE_WORDS: usize = FREE_LISTS + CLASSES;
-/// The lock is held for microseconds, so it is worth this many tries before a timer.
+/// The lock is held for microseconds, so it is worth this many tries before a sleep.
 const LOCK_ATTEMPTS: usize = 16;
 /// How long a thread waits for another of its handle. A disk's threads have nothing else to do.
 const THREAD_WAIT_IN_RAM: Duration = Duration::from_micros(500);
@@ -109,6 +109,7 @@ impl<'a> IndexWriter<'a> {
         }
         let (header, (state, is_sound)) = (file.words(Region::Header), file.state());
         header.set(STATE, 0);
+        file.index.begin_writing(file.layout.writers_words());
         let pool = |region, at: usize| Pool {
             links: file.words(region),
             state: PoolState { head: state[at], listed: state[at + 1], unused_from: state[at + 2] },
@@ -223,7 +224,9 @@ impl<'a> IndexWriter<'a> {
             return Ok(Published::Lost);
         }
         // Undoes any damage, so that a repair on the way counts the right pages.
-        self.store(&entry)?;
+        if file.entry(entry.id).is_none_or(|stored| stored.record.words() != entry.record.words()) {
+            self.store(&entry)?;
+        }
         let may_replace_pinned = how.is_held || how.pin_within.is_some();
         let is_kept = |old: &Entry| how.create_only || (!may_replace_pinned && file.mark_of(old).is_some());
         let kept = file.find(entry.record.hash, how.ttl).filter(is_kept).inspect(|kept| file.touch(kept, how.stamp));
@@ -238,6 +241,7 @@ impl<'a> IndexWriter<'a> {
             self.cells.give_back(file.cells_of(&entry)?.into_iter());
             (entry.record.first_cell, entry.record.layers_len) =
                 (self.write_cells(entry.id, &(key + layers))?, layers.len() as u16);
+            file.index.flush();
         }
         self.leave_pending(&entry)?;
         (entry.record.crc, entry.record.created) = (how.crc, now());
@@ -287,9 +291,8 @@ impl<'a> IndexWriter<'a> {
     }
 
     fn store(&self, entry: &Entry) -> Step<()> {
-        let words = self.file.entry_words(entry.id)?;
-        words.write(0, entry.record.words());
-        words.set(SEAL, entry.seal);
+        let [a, b, c, d, e, f] = entry.record.words();
+        self.file.entry_words(entry.id)?.write(0, [a, b, c, d, e, f, entry.seal]);
         Ok(())
     }
 
@@ -323,6 +326,7 @@ impl<'a> IndexWriter<'a> {
 
 impl Drop for IndexWriter<'_> {
     fn drop(&mut self) {
+        self.file.index.end_writing();
         if self.is_sound {
             let pools =
                 [&self.entries, &self.cells].map(|Pool { state, .. }| [state.head, state.listed, state.unused_from]);
@@ -344,5 +348,6 @@ impl Drop for IndexWriter<'_> {
             header.set(STATE, checksum(&state));
         }
         self.file.locks.unlock(WRITERS_LOCK);
+        self.file.announce(Event::Unlocked);
     }
 }
