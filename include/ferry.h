@@ -6,7 +6,8 @@
 //    is NULL. If it succeeds, the request completes exactly once: by on_done, on a queue, or to a plain wait. It never
 //    waits on I/O, and past the in-flight limit it gives BUSY. Keys, arrays and options are copied; only the memory
 //    that spans point at is borrowed. *out is set before any callback runs, and must be released. out may be NULL with
-//    a callback or a queue. A wait returns only after the callback has returned.
+//    a callback or a queue. A wait returns only after the callback has returned. A lookup or a small get that a RAM
+//    cache can answer may be complete when the call returns.
 //
 // 2. The buffer is yours again at completion. After it, no thread and no GPU copy touches the spans, whatever the
 //    outcome. Cancel only asks. After a wait that gives PENDING or WOULD_DEADLOCK the spans are still in use. A failed

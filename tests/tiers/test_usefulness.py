@@ -186,7 +186,7 @@ def test_a_fill_does_not_undo_another_handles_delete(request, runtime, proxied_s
     slow = kv.get({"k": bytearray(3)})
     proxy.await_held()
     with Runtime() as other:
-        Kv(other if kind == "valkey" else runtime, proxied_store.url, **options).delete("k").ok()
+        Kv(other, proxied_store.url, **options).delete("k").ok()
     proxy.release()
     slow.ok()
     eventually(lambda: any(fills()))
