@@ -17,11 +17,13 @@ thread_local! {
     pub static BLOCKS: RefCell<Option<Blocks>> = const { RefCell::new(None) };
 }
 
+/// Its words, and those that are yet to be written.
+type Block = (Vec<[u8; 8]>, Option<Range<usize>>);
+
 pub struct Blocks {
     /// The words that only writers change. Their writes wait for `flush`.
     private: Range<usize>,
-    /// By number, each with the words that are yet to be written.
-    kept: BTreeMap<usize, (Vec<[u8; 8]>, Option<Range<usize>>)>,
+    kept: BTreeMap<usize, Block>,
 }
 
 impl Blocks {
@@ -29,7 +31,7 @@ impl Blocks {
         Self { private, kept: BTreeMap::new() }
     }
 
-    fn block(&mut self, file: &IndexFile, number: usize) -> &mut (Vec<[u8; 8]>, Option<Range<usize>>) {
+    fn block(&mut self, file: &IndexFile, number: usize) -> &mut Block {
         if self.kept.len() >= MOST_BLOCKS {
             self.forget(file);
         }
