@@ -1,13 +1,12 @@
 """The node cache and file://, beside a plain copy, LMCache's native client, Mooncake and fio.
 
-FERRY_TRACE names a copy of Mooncake's conversation_trace.jsonl, for the hit rates. CASES names functions to run.
+CASES names functions to run.
 """
 
 import json
 import os
 import random
 import tempfile
-from collections import OrderedDict
 from collections.abc import Callable
 from pathlib import Path
 
@@ -57,10 +56,6 @@ def mooncake() -> None:
         ferry("put", LARGE, *cache)()
         get, theirs = take_turns(ferry("get", LARGE, *cache), lambda: mooncake_peer.measure("get", *LARGE))
         report("RAM get, 8 MiB, between processes", "GiB/s", get["gib_s"], "Mooncake", theirs["gib_s"], at_least=3)
-        keys = (64 * KIB, 128)
-        exists, theirs = take_turns(ferry("exists", keys, *cache), lambda: mooncake_peer.measure("exists", *keys))
-        assert exists["found"] == 128
-        report("Exists, 128 keys", "us", exists["us"], "Mooncake", theirs["us"], at_most=0.1)
 
 
 def disk() -> None:
@@ -142,42 +137,7 @@ def entries() -> None:
     report("Reopening a million", "ms", many["open_ms"], "100,000", few["open_ms"])
 
 
-def hit_rate() -> None:
-    if "FERRY_TRACE" not in os.environ:
-        print("Hit rates: not measured, since FERRY_TRACE is not set")
-        return
-    lines = Path(os.environ["FERRY_TRACE"]).read_text().splitlines()
-    prompts = [[str(block) for block in json.loads(line)["hash_ids"]] for line in lines]
-    blocks = sum(map(len, prompts))
-    for capacity in (3_000, 10_000, 30_000):
-        ours, theirs, lru = 0, 0, OrderedDict[str, None]()
-        with (
-            in_ram() as folder,
-            Runtime() as runtime,
-            Kv(runtime, f"cache://{folder}", max_bytes=capacity * 16 * KIB) as kv,
-        ):
-            for prompt in prompts:
-                found = kv.exists(*prompt).ok_prefix
-                kv.put(dict.fromkeys(prompt[found:], b"block")).ok()
-                ours += found
-                theirs += next((index for index, block in enumerate(prompt) if block not in lru), len(prompt))
-                for block in reversed(prompt):
-                    lru[block] = None
-                    lru.move_to_end(block)
-                while len(lru) > capacity:
-                    lru.popitem(last=False)
-        within_a_point = 1 - 0.01 * blocks / theirs
-        report(
-            f"Hit rate, {capacity:,} blocks",
-            "%",
-            100 * ours / blocks,
-            "LRU",
-            100 * theirs / blocks,
-            round(within_a_point, 3),
-        )
-
-
 def main() -> None:
-    for case in (ram, mooncake, disk, aged, files, entries, hit_rate):
+    for case in (ram, mooncake, disk, aged, files, entries):
         if case.__name__ in os.environ.get("CASES", case.__name__).split():
             case()

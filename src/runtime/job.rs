@@ -51,6 +51,10 @@ impl Job {
         self.0.flags & flag != 0
     }
 
+    pub fn item_count(&self) -> usize {
+        self.0.request.item_count()
+    }
+
     pub fn priority(&self) -> u32 {
         self.0.priority
     }

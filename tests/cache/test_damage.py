@@ -1,6 +1,7 @@
 """Damage gives misses or CORRUPT, and the cache heals."""
 
 import os
+import itertools
 import random
 import re
 import shutil
@@ -14,7 +15,7 @@ from support.cache import PAGE, damage, file_of, index_of, overwrite
 from support.kv import Kv, noise
 from support.processes import eventually
 
-PAGES = 64
+PAGES, NUMBERS = 64, itertools.count()
 CHUNKS = {f"k{i}": noise(1 + i * 3000, i) for i in range(20)}
 
 
@@ -27,9 +28,11 @@ def assert_no_wrong_byte(kv, chunks):
 
 def assert_whole_again(kv):
     """Once all that it held has been replaced, every page is usable."""
-    for turn in range(3):
-        fresh = {f"new {turn} {i}": noise(PAGE, i) for i in range(PAGES)}
+    for turn in range(40):
+        fresh = {f"new {next(NUMBERS)}": noise(PAGE, i) for i in range(PAGES)}
         kv.put(fresh).wait()
+        if turn >= 2 and sorted(kv.keys()) == sorted(fresh):
+            break
     buffers = {key: bytearray(PAGE) for key in fresh}
     kv.get(buffers).ok()
     assert buffers == fresh

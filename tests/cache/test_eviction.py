@@ -38,11 +38,11 @@ def test_a_tail_goes_before_its_head_and_a_lookup_counts_as_a_use(open_cache):
     assert sorted(kv.keys()) == ["a0", "a1", "b0", "c0", "c1", "d0", "d1", "d2"]
 
 
-def test_it_evicts_as_lru_does_whatever_the_sizes(open_cache):
+def test_it_evicts_as_lru_does_while_no_evicted_chunk_returns(open_cache):
     rng, capacity, model = random.Random(1), 40, OrderedDict()
     kv = open_cache(max_bytes=capacity * PAGE)
     for step in range(600):
-        key = str(rng.randrange(30))
+        key = rng.choice([*model, *[str(step)] * 15])
         if key not in model:
             model[key] = noise(rng.choice([0, 1, PAGE, PAGE + 1, rng.randrange(9 * PAGE)]), step)
             kv.put({key: model[key]}).ok()
@@ -55,6 +55,57 @@ def test_it_evicts_as_lru_does_whatever_the_sizes(open_cache):
             assert kv.read(key, len(model[key])) == model[key]
             model.move_to_end(key)
         assert sorted(kv.keys()) == sorted(model)
+
+
+def serve(kv, prompt, way="lookup"):
+    """As an engine does. Gives the number of leading chunks that it found."""
+    if way == "get":
+        found = kv.get({key: bytearray(1) for key in prompt}, flags=lib.FERRY_FLAG_PREFIX).ok_prefix
+    else:
+        found = kv.exists(*prompt, flags=lib.FERRY_FLAG_PREFIX).ok_prefix
+    if way == "lookup and get" and found:
+        kv.get({key: bytearray(1) for key in prompt[:found]}).ok()
+    if found < len(prompt):
+        kv.put(dict.fromkeys(prompt[found:], b"x")).ok()
+    return found
+
+
+def prompt_of(name, length):
+    return [f"{name} {index}" for index in range(length)]
+
+
+@pytest.mark.parametrize("way", ["lookup", "get", "lookup and get"])
+def test_prompts_that_return_outlast_a_stream_that_does_not(open_cache, way):
+    """Between two turns of a prompt, twice the cache's size is put. LRU would never hit."""
+    kv = open_cache(max_bytes=64 * PAGE)
+    for era in ("first", "second"):
+        found = []
+        for turn in range(48):
+            found.append(serve(kv, prompt_of(f"{era} {turn % 4}", 8), way))
+            for stranger in range(3):
+                serve(kv, prompt_of(f"once {era} {turn} {stranger}", 8), way)
+        assert sum(found[-16:]) >= 16 * 8 // 2
+    assert kv.keys("first") == [], "what has stopped returning gives way"
+
+
+def test_the_uses_are_shared_by_all_handles_and_outlive_them(open_cache):
+    for turn in range(8):
+        with open_cache(max_bytes=16 * PAGE) as kv:
+            found = serve(kv, prompt_of("regular", 8))
+            for stranger in range(3):
+                serve(kv, prompt_of(f"once {turn} {stranger}", 8))
+    assert found == 8
+
+
+@pytest.mark.parametrize("length", [130, 200, 1000])
+def test_a_prompt_that_is_larger_than_the_cache_leaves_a_prefix_that_is_in_use(open_cache, length):
+    kv, system = open_cache(max_bytes=128 * PAGE), prompt_of("system", 16)
+    for turn in range(40):
+        serve(kv, system + prompt_of(turn, 4))
+    assert serve(kv, prompt_of("huge", length)) == 0
+    assert serve(kv, system) == 16
+    assert serve(kv, prompt_of("huge", length)) >= 16
+    assert serve(kv, system) == 16
 
 
 def test_what_was_deleted_while_the_lock_was_busy_goes_before_any_live_chunk(open_cache, url):

@@ -12,7 +12,7 @@ use std::sync::{Arc, Mutex};
 
 use self::file::{CacheFile, Locks};
 use self::format::{Layout, PAGE};
-use self::index::{Fault, IndexWriter, KeyHash, Pin, Publication, Published, Run, Step};
+use self::index::{Fault, IndexWriter, KeyHash, Pin, Publication, Published, Run, Step, Use};
 use self::index_file::IndexFile;
 
 /// Numbers by their place, which are 0 until they are written.
@@ -141,7 +141,7 @@ impl Handle {
     }
 
     pub fn put(&self, key: &str, count: u64, content: u32, pins: bool) -> Step<Option<Pin>> {
-        let stamp = self.0.next_stamp();
+        let stamp = self.0.stamps(1).of(0);
         let (reservation, runs) =
             self.change(|writer| writer.reserve(key, KeyHash::of(key.as_bytes()), count * PAGE))?;
         pages(&runs).for_each(|page| _ = self.0.arena.update(page, |_| Some(content.into())));
@@ -156,7 +156,7 @@ impl Handle {
     /// The content, or `None` for a miss or a chunk that has changed meanwhile. `Damaged` if it does not fit its checksum.
     pub fn get(&self, key: &str) -> Step<Option<u32>> {
         let Some(entry) = self.0.find(KeyHash::of(key.as_bytes()), None) else { return Ok(None) };
-        self.0.touch(&entry, self.0.next_stamp());
+        self.0.touch(&entry, self.0.stamps(1).of(0), Use::Get);
         let fits = |page| self.0.arena.update(page, |_| None) == u64::from(entry.record.crc);
         match (self.0.runs_of(&entry).is_ok_and(|runs| pages(&runs).all(fits)), self.0.is_unchanged(&entry)) {
             (false, true) => Err(Fault::Damaged),

@@ -9,7 +9,7 @@ use tokio::time::{Instant, timeout};
 
 use super::attachment::HEARTBEAT;
 use super::file::CacheFile;
-use super::index::{Entry, Event, Fault, Holder, IndexWriter, KeyHash, Publication, Reservation, Step};
+use super::index::{Entry, Event, Fault, Holder, IndexWriter, KeyHash, Publication, Reservation, Stamp, Step};
 use super::waiter::LONGEST_SLEEP;
 use super::{Cache, layers_text};
 use crate::chunks::{Batch, Claim, Fill, Item, Record, Verdict};
@@ -45,8 +45,10 @@ impl Cache {
         };
         let claim_all =
             move |writer: &mut IndexWriter| keys.iter().map(|key| claim(writer, key)).collect::<Step<Vec<_>>>();
-        let (found, stamps) =
-            (self.attachment.change_index(&file, claim_all).await?, self.stamps(&file, batch.request).await?);
+        let (found, stamps) = (
+            self.attachment.change_index(&file, claim_all).await?,
+            self.stamps(&file, batch.request, &batch.job).await?,
+        );
         let outcome = |(found, item): (Found, &Item<()>)| match found {
             Found::Chunk => Claim::Theirs(async { Verdict::LookAgain }.boxed()),
             Found::NoRoom => Claim::Theirs(async { Verdict::NotShared }.boxed()),
@@ -93,7 +95,7 @@ impl Cache {
 struct CacheFill {
     cache: Arc<Cache>,
     claim: Arc<Reservation>,
-    stamp: u64,
+    stamp: Stamp,
     /// Dropping it wakes the waiters in this runtime.
     leader: Mutex<Option<Leader<u64, ()>>>,
 }

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use crate::memory::Crc;
-use crate::runtime::units::KIB;
+use crate::runtime::units::{KIB, MIB};
 use crate::runtime::{Result, Status};
 
 const VERSION: u64 = 2;
@@ -24,6 +24,9 @@ pub const CLOCK: usize = 8;
 /// Hits, and in the next word misses.
 pub const GETS: usize = 9;
 pub const LOOKUPS: usize = 11;
+pub const REUSED_PAGES: usize = 13;
+/// Those of them that had been evicted first.
+pub const LOST_PAGES: usize = 14;
 pub const HAS_ABANDONED: usize = 16;
 /// The events that somebody waits for, and above them a count of wake-ups. Its low half is a futex.
 pub const AWAITED: usize = 17;
@@ -51,6 +54,7 @@ pub enum Region {
     CellLinks,
     Cells,
     RunTags,
+    Ghosts,
     Deleted,
 }
 
@@ -58,7 +62,7 @@ pub enum Region {
 pub struct Layout {
     pub pages: u64,
     /// In words, where each region ends.
-    ends: [usize; 14],
+    ends: [usize; 15],
 }
 
 impl Layout {
@@ -75,14 +79,18 @@ impl Layout {
             entries,
             entries,
             2 * entries,
-            entries,
+            4096 + (entries - 4096) / 16,
             entries,
             pages as usize,
             cells,
             cells * CELL_WORDS,
             pages as usize,
+            0,
             entries.div_ceil(64),
         ];
+        // The ghosts take what is left within the index's bound, up to 16 for each page.
+        let spare = ((pages * PAGE / 50).max(16 * MIB) - 2 * PAGE) as usize / 8 - ends.iter().sum::<usize>();
+        ends[Region::Ghosts as usize] = (spare / BUCKET_WORDS).min(pages as usize) * BUCKET_WORDS;
         (1..ends.len()).for_each(|region| ends[region] += ends[region - 1]);
         Self { pages, ends }
     }
@@ -104,9 +112,15 @@ impl Layout {
         self.pages * PAGE
     }
 
-    /// Version 1 has the regions up to the cells at the start of its one file, and then the arena.
+    /// Version 1 has the regions up to the cells at the start of its one file, and a longer pending heap.
+    pub fn version_1_words(&self, region: Region) -> Range<usize> {
+        let (Range { start, end }, pending) = (self.words(region), self.words(Region::PendingHeap));
+        let shift = if start < pending.end { 0 } else { self.words(Region::EntryLinks).len() - pending.len() };
+        start + shift..end + shift
+    }
+
     pub fn version_1_arena_start(&self) -> u64 {
-        (self.words(Region::Cells).end as u64 * 8).next_multiple_of(PAGE)
+        (self.version_1_words(Region::Cells).end as u64 * 8).next_multiple_of(PAGE)
     }
 }
 

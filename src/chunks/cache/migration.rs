@@ -4,7 +4,7 @@
 //! it is a whole cache of version 1, and after it a whole one of version 2.
 
 use std::fs::File;
-use std::io::{self, Read, Seek};
+use std::io::{self, Read, Seek, SeekFrom};
 use std::os::unix::fs::FileExt;
 
 use rustix::fs::{FallocateFlags, fallocate};
@@ -21,13 +21,17 @@ const BLOCK: u64 = 1 << 16;
 
 /// Fills `index`, which is new and allocated. It is left marked for repair, which rebuilds the lists and the heaps.
 pub fn copy_index(mut old: &File, mut index: &File, layout: &Layout, id: u64) -> Result<()> {
-    old.rewind()?;
-    io::copy(&mut old.take(8 * layout.words(Region::Cells).end as u64), &mut index)?;
+    for region in [Region::Header, Region::Table, Region::Entries, Region::CellLinks, Region::Cells] {
+        let (from, to) = (layout.version_1_words(region), layout.words(region));
+        old.seek(SeekFrom::Start(8 * from.start as u64))?;
+        index.seek(SeekFrom::Start(8 * to.start as u64))?;
+        io::copy(&mut old.take(8 * from.len() as u64), &mut index)?;
+    }
     let new = IndexFile::new(index.try_clone()?, layout.index_bytes(), false)?;
     let words = |region| Words::new(&new, layout.words(region));
     let pages = Pages { links: words(Region::PageLinks), tags: words(Region::RunTags) };
     // Version 1 links every page to the next. A run goes on while that is the page after it.
-    let (mut first, links_start) = (0, layout.words(Region::PageLinks).start as u64);
+    let (mut first, links_start) = (0, layout.version_1_words(Region::PageLinks).start as u64);
     for block in pieces(0..layout.pages, BLOCK) {
         let mut links = vec![[0; 8]; (block.end - block.start) as usize];
         old.read_exact_at(links.as_flattened_mut(), 8 * (links_start + block.start))?;

@@ -35,11 +35,11 @@ use self::folder::Folder;
 #[cfg(test)]
 pub use self::format::region_starts;
 use self::format::{GETS, LOOKUPS, PAGE, Region};
-use self::index::{Entry, KeyHash, Reservation, Run, STAMPS_PER_REQUEST};
+use self::index::{Entry, KeyHash, Reservation, Run, Stamps, Use};
 pub use self::index::{Event, Pin};
 pub use self::upload::KeyHold;
 use self::waiter::Waiter;
-use super::{Batch, Checks, ChunkStore, Claim, Destination, Lookup, Medium, PutMode, Record, Results};
+use super::{Batch, Checks, ChunkStore, Claim, Destination, Item, Lookup, Medium, PutMode, Record, Results};
 use crate::disk::Disk;
 use crate::memory::{self, Buffer, Crc, DataPath, FRAME, LayerSums, Sink, Source, Spans, pieces};
 use crate::runtime::codes::{FERRY_FLAG_PREFIX, FERRY_MEMORY_HOST};
@@ -77,16 +77,6 @@ enum Keeper {
     OfFile(Arc<dyn Send + Sync>),
     /// A reservation or an upload, whose pages nobody else writes.
     OfPages(Arc<dyn Send + Sync>),
-}
-
-/// When a request's items count as used: the first one last, so that a prompt's tail is evicted before its head.
-#[derive(Clone, Copy)]
-struct Stamps(u64);
-
-impl Stamps {
-    fn of(self, index: usize) -> u64 {
-        self.0.saturating_sub((index as u64).min(STAMPS_PER_REQUEST - 1))
-    }
 }
 
 impl Cache {
@@ -130,12 +120,13 @@ impl Cache {
         Waiter::new(&self.attachment)
     }
 
-    async fn stamps(&self, file: &Arc<CacheFile>, request: u64) -> Result<Stamps> {
+    async fn stamps(&self, file: &Arc<CacheFile>, request: u64, job: &Job) -> Result<Stamps> {
         if let Some(known) = self.stamps.lock().get(&(file.owner, request)) {
             return Ok(*known);
         }
-        let new = file.read_index(|file| file.next_stamp()).await?;
-        Ok(*self.stamps.lock().get_or_insert((file.owner, request), || Stamps(new)))
+        let items = job.item_count();
+        let new = file.read_index(move |file| file.stamps(items)).await?;
+        Ok(*self.stamps.lock().get_or_insert((file.owner, request), || new))
     }
 
     /// Copying RAM takes every I/O thread, and some more tasks to keep a GPU busy.
@@ -281,19 +272,27 @@ impl ChunkStore for Cache {
     fn exists(self: Arc<Self>, batch: Batch<()>, lookup: Lookup) -> Results {
         batch.answering(move |Batch { items, request, job }| async move {
             let file = self.file().await?;
-            let (stamps, ttl, touches) = (self.stamps(&file, request).await?, self.ttl, self.touches);
+            let (stamps, ttl, touches) = (self.stamps(&file, request, &job).await?, self.ttl, self.touches);
             let ends_at_a_miss = job.has_flag(FERRY_FLAG_PREFIX) && !self.attachment.is_tier;
             let look_up = move |file: &Arc<CacheFile>| {
-                let mut found = Vec::with_capacity(items.len());
-                for item in &items {
-                    let entry = file.find(KeyHash::of(item.key.as_bytes()), ttl);
-                    entry.iter().filter(|_| touches).for_each(|entry| file.touch(entry, stamps.of(item.index)));
+                let (mut found, mut reused, mut last_hit) = (Vec::with_capacity(items.len()), 0, Some(None));
+                let hash_of = |item: &Item<()>| KeyHash::of(item.key.as_bytes());
+                let kind = if lookup == Lookup::Layering { Use::Uncounted } else { Use::Lookup };
+                for (place, item) in items.iter().enumerate() {
+                    let entry = file.find(hash_of(item), ttl);
                     let layers = entry.filter(|_| lookup == Lookup::Layering).and_then(|entry| file.layers_of(&entry));
                     found.push(entry.map(|entry| (entry.record.size, layers)));
+                    if let Some(entry) = entry.filter(|_| touches) {
+                        reused += file.touch(&entry, stamps.of(item.index), kind);
+                        last_hit = last_hit.and(Some(Some(entry)));
+                    } else if let Some(last) = last_hit.take().filter(|_| touches && lookup != Lookup::Touch) {
+                        file.foresee(stamps, item.index, last, items[place..].iter().map(hash_of));
+                    }
                     if entry.is_none() && ends_at_a_miss {
                         break;
                     }
                 }
+                file.count_reuses(reused);
                 if touches && matches!(lookup, Lookup::Size | Lookup::Layering) {
                     file.count_reads(LOOKUPS, found.iter().flatten().count(), found.len());
                 }

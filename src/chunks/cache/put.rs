@@ -6,8 +6,8 @@ use std::sync::Arc;
 use futures_util::future::join_all;
 
 use super::file::CacheFile;
-use super::index::{IndexWriter, KeyHash, Pin, Publication, Published, Reservation, Run};
-use super::{Cache, PART, Stamps, layers_text};
+use super::index::{IndexWriter, KeyHash, Pin, Publication, Published, Reservation, Run, Stamps, Use};
+use super::{Cache, PART, layers_text};
 use crate::chunks::{Answer, Batch, Item, PutMode, Record, Reporter, in_groups};
 use crate::memory::{Crc, FRAME, Source};
 use crate::runtime::units::MIB;
@@ -35,7 +35,7 @@ impl Cache {
     ) -> Result<()> {
         let file = self.file().await?;
         let most = if file.is_ram { FRAME } else { MIB }.min(file.layout.arena_bytes() / GROUP_SHARE);
-        let (tasks, stamps) = (self.tasks(&file), self.stamps(&file, request).await?);
+        let (tasks, stamps) = (self.tasks(&file), self.stamps(&file, request, &job).await?);
         let put = Arc::new(Put { cache: self, file, mode, stamps, job });
         let groups = in_groups(items, most, |item| item.data.size());
         reporter.share_out(tasks, groups.into_iter(), move |group| put.clone().put_all(group)).await
@@ -67,8 +67,9 @@ impl Put {
     async fn check(&self, item: &Chunk, hash: KeyHash) -> Result<()> {
         Cache::check_size(&self.file, item.data.size())?;
         let (ttl, stamp) = (self.cache.ttl, self.stamps.of(item.index));
-        let exists =
-            move |file: &Arc<CacheFile>| file.find(hash, ttl).inspect(|entry| file.touch(entry, stamp)).is_some();
+        let exists = move |file: &Arc<CacheFile>| {
+            file.find(hash, ttl).map(|entry| file.touch(&entry, stamp, Use::Uncounted)).is_some()
+        };
         if self.mode.create_only && self.file.read_index(exists).await? { Err(overtaken()) } else { Ok(()) }
     }
 

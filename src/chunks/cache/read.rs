@@ -10,8 +10,8 @@ use parking_lot::Mutex;
 
 use super::file::CacheFile;
 use super::format::GETS;
-use super::index::{Entry, KeyHash};
-use super::{Cache, Keeper, PART, Stamps, missing};
+use super::index::{Entry, KeyHash, Stamps, Use};
+use super::{Cache, Keeper, PART, missing};
 use crate::chunks::{Answer, Batch, Destination, IsIntact, Item, Record, Reporter, in_groups};
 use crate::memory::{Crc, FRAME, Layering, Sink, Source, pieces, pipe};
 use crate::runtime::{Job, Result, Status};
@@ -27,14 +27,27 @@ struct Get {
     file: Arc<CacheFile>,
     stamps: Stamps,
     job: Job,
-    /// From RAM, how many have been found and how many looked for.
-    counts: Mutex<(usize, usize)>,
+    /// In RAM, what is yet to be added to the shared counts.
+    counts: Mutex<Counts>,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Counts {
+    hits: usize,
+    all: usize,
+    reused_pages: u64,
+}
+
+impl Counts {
+    fn share(self, file: &CacheFile) {
+        file.count_reads(GETS, self.hits, self.all);
+        file.count_reuses(self.reused_pages);
+    }
 }
 
 impl Drop for Get {
     fn drop(&mut self) {
-        let (hits, all) = *self.counts.get_mut();
-        self.file.count_reads(GETS, hits, all);
+        self.counts.get_mut().share(&self.file);
     }
 }
 
@@ -57,7 +70,7 @@ impl Cache {
     pub(super) async fn read(self: Arc<Self>, batch: Batch<Arc<dyn Destination>>, reporter: Reporter) -> Result<()> {
         let file = self.file().await?;
         let (tasks, stamps, Batch { mut items, job, .. }) =
-            (self.tasks(&file), self.stamps(&file, batch.request).await?, batch);
+            (self.tasks(&file), self.stamps(&file, batch.request, &batch.job).await?, batch);
         let (is_ram, is_tier, mut hashes) = (file.is_ram, self.attachment.is_tier, Vec::new());
         let new = move || {
             let (cache, file, job) = (self.clone(), file.clone(), job.clone());
@@ -112,7 +125,9 @@ impl Get {
         let look_up = move |file: &Arc<CacheFile>| {
             // The hits are touched now, or the fills of the misses might evict them.
             let hit = |(hash, stamp)| {
-                file.find(hash, ttl).map(|entry| touches.then(|| file.touch(&entry, stamp))).and(Some(hash))
+                file.find(hash, ttl)
+                    .map(|entry| touches.then(|| file.touch(&entry, stamp, Use::Uncounted)))
+                    .and(Some(hash))
             };
             let found: Vec<_> = wanted.into_iter().map(hit).collect();
             file.count_reads(GETS, 0, found.iter().filter(|hit| touches && hit.is_none()).count());
@@ -152,18 +167,20 @@ impl Get {
             let attempts = std::iter::repeat_with(|| file.find(hash, ttl)).take(ATTEMPTS).map_while(|entry| entry);
             let mut read = attempts.map(|entry| (entry, file.runs_of(&entry), file.layers_of(&entry)));
             let found = read.find(|(entry, ..)| file.is_unchanged(entry));
+            let mut new = Counts::default();
             if touches {
-                found.iter().for_each(|(entry, ..)| file.touch(entry, stamp));
+                let reused_pages = found.as_ref().map_or(0, |(entry, ..)| file.touch(entry, stamp, Use::Get));
+                new = Counts { hits: found.is_some().into(), all: 1, reused_pages };
             }
-            if touches && !file.is_ram {
-                file.count_reads(GETS, found.is_some().into(), 1);
+            if !file.is_ram {
+                std::mem::take(&mut new).share(file);
             }
-            found
+            (found, new)
         };
-        let found = file.read_index(find).await?;
-        if touches && file.is_ram {
-            let (hits, all) = &mut *counts.lock();
-            (*hits, *all) = (*hits + usize::from(found.is_some()), *all + 1);
+        let (found, new) = file.read_index(find).await?;
+        {
+            let Counts { hits, all, reused_pages } = &mut *counts.lock();
+            (*hits, *all, *reused_pages) = (*hits + new.hits, *all + new.all, *reused_pages + new.reused_pages);
         }
         let (entry, pages, layers) = found.ok_or_else(missing)?;
         let Ok(pages) = pages else {

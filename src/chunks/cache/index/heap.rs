@@ -14,13 +14,13 @@ pub struct Heap<'a> {
     pub positions: Words<'a>,
     pub len: usize,
     /// No stamp is later than this. One that is would never come to the top.
-    pub clock: u64,
+    pub latest: u64,
 }
 
 impl Heap<'_> {
     pub fn node(&self, position: usize) -> Step<Node> {
         let [stamp, entry] = self.nodes.row(position as u64, 2)?.read(0);
-        let is_sound = stamp <= self.clock && entry < self.positions.len() as u64;
+        let is_sound = stamp <= self.latest && entry < self.positions.len() as u64;
         if is_sound { Ok((stamp, entry as u32)) } else { Err(Fault::Damaged) }
     }
 
@@ -39,7 +39,7 @@ impl Heap<'_> {
 
     pub fn push(&mut self, stamp: u64, entry: u32) -> Step<()> {
         self.len += 1;
-        self.settle(self.len - 1, (stamp.min(self.clock), entry))
+        self.settle(self.len - 1, (stamp.min(self.latest), entry))
     }
 
     pub fn remove(&mut self, entry: u32) -> Step<()> {

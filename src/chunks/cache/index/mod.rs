@@ -12,6 +12,7 @@ mod pins;
 mod pool;
 mod repair;
 mod reservation;
+mod reuse;
 mod room;
 mod space;
 mod words;
@@ -26,11 +27,12 @@ use crc_fast::CrcAlgorithm::Crc64Nvme;
 pub use self::awaited::Event;
 pub use self::pins::Pin;
 pub use self::reservation::{Holder, Reservation};
+pub use self::reuse::{Stamp, Stamps, Use};
 pub use self::space::{Pages, Run};
 pub use self::words::Words;
 pub use self::writer::{IndexWriter, Publication, Published};
 use super::file::CacheFile;
-use super::format::{BUCKET_WORDS, CELL_WORDS, CLOCK, ENTRY_WORDS, HAS_DELETED, KEY_LOCKS, PAGE, Region};
+use super::format::{BUCKET_WORDS, CELL_WORDS, ENTRY_WORDS, HAS_DELETED, KEY_LOCKS, PAGE, Region};
 
 /// Why a change could not be made now.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -50,8 +52,6 @@ const LAST_USED: usize = 7;
 const PENDING: u64 = 1 << 63;
 /// The size of a claim that has no pages yet.
 const UNSIZED: u64 = u64::MAX;
-/// Each request has this many stamps, one for each item, so that it stays older or younger than others as a whole.
-pub const STAMPS_PER_REQUEST: u64 = 1 << 16;
 /// A clock above this is damaged, and would soon overflow.
 const LATEST_STAMP: u64 = 1 << 63;
 /// A slot that changes this often in one lookup is taken for a miss.
@@ -273,24 +273,11 @@ impl CacheFile {
         self.text_of(entry, entry.record.key_len, Some(entry.record.layers_len).filter(|len| *len > 0)?)
     }
 
-    /// The last of a new request's stamps, which its first item takes.
-    pub fn next_stamp(&self) -> u64 {
-        self.words(Region::Header).add(CLOCK, STAMPS_PER_REQUEST).wrapping_add(STAMPS_PER_REQUEST)
-    }
-
     /// `kind` is `GETS` or `LOOKUPS`.
     pub fn count_reads(&self, kind: usize, hits: usize, all: usize) {
         for (at, count) in (kind..).zip([hits, all - hits]).filter(|(_, count)| *count > 0) {
             self.words(Region::Header).add(at, count as u64);
         }
-    }
-
-    /// The heap is put right only when the entry comes up for eviction.
-    pub fn touch(&self, entry: &Entry, stamp: u64) {
-        // An older request does not age it. A stamp that the clock has not reached is damage.
-        let newer = stamp..=self.words(Region::Header).get(CLOCK);
-        let words = self.entry_words(entry.id).ok().filter(|words| !newer.contains(&words.get(LAST_USED)));
-        words.inspect(|words| words.set(LAST_USED, stamp));
     }
 
     /// Makes an entry invisible. Its room comes back by `IndexWriter::release` or `free_later`.

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::pool::{IN_USE, Pool, PoolState};
-use super::{IndexWriter, LAST_USED, LATEST_STAMP, Run, SEAL, STAMPS_PER_REQUEST, Step};
+use super::{IndexWriter, LAST_USED, LATEST_STAMP, Run, SEAL, Step};
 use crate::chunks::cache::format::{CLOCK, Region};
 
 /// The units of one pool that have an owner.
@@ -59,7 +59,7 @@ impl IndexWriter<'_> {
         }
         let (file, header) = (self.file, self.file.words(Region::Header));
         if header.get(CLOCK) >= LATEST_STAMP {
-            header.set(CLOCK, STAMPS_PER_REQUEST);
+            header.set(CLOCK, 0);
         }
         let (count, [mut entries, mut cells], mut taken) =
             (file.entries_in_use(), <[InUse; 2]>::default(), Taken::default());
@@ -81,7 +81,7 @@ impl IndexWriter<'_> {
             entries.add(&[entry.id]);
             cells.add(&own_cells);
             // A stamp from the future would keep its entry for ever.
-            if entry.is_ready() && words.get(LAST_USED) > header.get(CLOCK) {
+            if entry.is_ready() && words.get(LAST_USED) > self.lru.latest {
                 words.set(LAST_USED, 0);
             }
             if is_pinned {

@@ -7,7 +7,7 @@ use tokio::time::Instant;
 
 use super::space::LONG_RUN;
 use super::{Entry, Fault, IndexWriter, LAST_USED, Step};
-use crate::chunks::cache::format::{CLOCK, HAS_ABANDONED, HAS_DELETED, Region};
+use crate::chunks::cache::format::{HAS_ABANDONED, HAS_DELETED, Region};
 
 /// How often a handle that writes asks the kernel whether the other writers are alive.
 const SWEEP_INTERVAL: Duration = Duration::from_millis(100);
@@ -61,15 +61,16 @@ impl IndexWriter<'_> {
         loop {
             let (known, id) = self.lru.node(0)?;
             let words = self.file.entry_words(id)?;
-            let stamp = words.get(LAST_USED);
+            let mut stamp = words.get(LAST_USED);
             // A stamp from the future would keep its entry for ever.
-            if stamp > self.lru.clock && stamp > self.file.words(Region::Header).get(CLOCK) {
-                words.set(LAST_USED, self.lru.clock);
+            if stamp > self.lru.latest {
+                stamp = self.clock;
+                words.set(LAST_USED, stamp);
             }
-            if stamp.min(self.lru.clock) <= known {
+            if stamp <= known {
                 return self.file.entry(id).filter(Entry::is_ready).ok_or(Fault::Damaged);
             }
-            self.lru.settle(0, (stamp.min(self.lru.clock), id))?;
+            self.lru.settle(0, (stamp, id))?;
         }
     }
 
@@ -93,6 +94,9 @@ impl IndexWriter<'_> {
 
     fn evict(&mut self, entry: &Entry) -> Step<()> {
         let (before, is_linked) = (self.lru.len, self.file.is_linked(entry));
+        if is_linked {
+            self.leave_ghost(entry, self.file.entry_words(entry.id)?.get(LAST_USED));
+        }
         self.release(entry)?;
         self.evicted.extend(is_linked.then_some(entry.record.size));
         if self.lru.len < before { Ok(()) } else { Err(Fault::Damaged) }

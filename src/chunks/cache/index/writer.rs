@@ -13,10 +13,11 @@ use tokio::time::Instant;
 
 use super::heap::Heap;
 use super::pool::{IN_USE, Pool, PoolState};
+use super::reuse::HORIZON;
 use super::space::{CLASSES, Space};
 use super::{
-    Entry, Event, Fault, KeyHash, LATEST_STAMP, PENDING, Pin, Record, Reservation, Run, SEAL, Step, UNSIZED, cells_for,
-    now, pages_for,
+    Entry, Event, Fault, KeyHash, LAST_USED, LATEST_STAMP, PENDING, Pin, Record, Reservation, Run, SEAL, Stamp, Step,
+    UNSIZED, Use, cells_for, now, pages_for,
 };
 use crate::chunks::cache::file::CacheFile;
 use crate::chunks::cache::format::{BUCKET_WORDS, CELL_WORDS, CLOCK, Region, STATE, WRITERS_LOCK};
@@ -50,6 +51,10 @@ pub struct IndexWriter<'a> {
     pub(super) pinned: Heap<'a>,
     pub(super) pinned_pages: u64,
     pub(super) pinned_bytes: u64,
+    pub(super) clock: u64,
+    /// What it has published, and how much of that had been evicted before.
+    pub(super) put_pages: u64,
+    pub(super) lost_pages: u64,
     pub(super) is_sound: bool,
     /// The sizes of the chunks that it has evicted.
     pub evicted: Vec<u64>,
@@ -60,7 +65,7 @@ pub struct IndexWriter<'a> {
 pub struct Publication {
     pub crc: u32,
     pub layers: String,
-    pub stamp: u64,
+    pub stamp: Stamp,
     pub create_only: bool,
     pub ttl: Option<Duration>,
     /// Pin it, if the pinned chunks then have at most this many bytes.
@@ -86,6 +91,10 @@ impl CacheFile {
     pub(super) fn entries_in_use(&self) -> u32 {
         let never_used = self.words(Region::Header).get(STATE + 1 + ENTRY_POOL + 2);
         never_used.min(self.words(Region::EntryLinks).len() as u64) as u32
+    }
+
+    pub(super) fn evictable(&self) -> u64 {
+        self.words(Region::Header).get(STATE + 1 + LRU)
     }
 
     /// The pinned chunks, their pages and their bytes, as the last writer left them.
@@ -120,7 +129,8 @@ impl<'a> IndexWriter<'a> {
             clock = header.update(CLOCK, |now| Some(now.max(latest))).max(latest);
         }
         let (positions, is_sound) = (file.words(Region::HeapPositions), is_sound && clock < LATEST_STAMP);
-        let heap = |region, at: usize| Heap { nodes: file.words(region), positions, len: state[at] as usize, clock };
+        let latest = clock.saturating_add(HORIZON);
+        let heap = |region, at: usize| Heap { nodes: file.words(region), positions, len: state[at] as usize, latest };
         Ok(Self {
             file,
             last_sweep,
@@ -138,6 +148,9 @@ impl<'a> IndexWriter<'a> {
             pinned: heap(Region::PinnedHeap, PINNED_TOTALS),
             pinned_pages: state[PINNED_TOTALS + 1],
             pinned_bytes: state[PINNED_TOTALS + 2],
+            clock,
+            put_pages: 0,
+            lost_pages: 0,
             is_sound,
             evicted: Vec::new(),
         })
@@ -146,8 +159,9 @@ impl<'a> IndexWriter<'a> {
     /// Empties the heaps and the lists of free runs.
     pub(super) fn forget_lists(&mut self, clock: u64) {
         for heap in [&mut self.lru, &mut self.pending, &mut self.pinned] {
-            (heap.len, heap.clock) = (0, clock);
+            (heap.len, heap.latest) = (0, clock.saturating_add(HORIZON));
         }
+        self.clock = clock;
         (self.pending_pages, self.pinned_pages, self.pinned_bytes) = (0, 0, 0);
         self.space = Space { pages: self.space.pages, free: 0, free_in_long_runs: 0, heads: [0; CLASSES] };
     }
@@ -229,7 +243,8 @@ impl<'a> IndexWriter<'a> {
         }
         let may_replace_pinned = how.is_held || how.pin_within.is_some();
         let is_kept = |old: &Entry| how.create_only || (!may_replace_pinned && file.mark_of(old).is_some());
-        let kept = file.find(entry.record.hash, how.ttl).filter(is_kept).inspect(|kept| file.touch(kept, how.stamp));
+        let old = file.find(entry.record.hash, how.ttl);
+        let kept = old.filter(is_kept).inspect(|kept| _ = file.touch(kept, how.stamp, Use::Uncounted));
         if kept.is_some() || (reservation.is_claim && !file.is_linked(&entry)) {
             return self.release(&entry).map(|()| Published::Overtaken);
         }
@@ -247,12 +262,13 @@ impl<'a> IndexWriter<'a> {
         (entry.record.crc, entry.record.created) = (how.crc, now());
         entry.seal = entry.record.seal();
         self.store(&entry)?;
-        file.touch(&entry, how.stamp);
+        let stamp = self.admit(&entry, old, how.stamp);
+        file.entry_words(entry.id)?.set(LAST_USED, stamp);
         let pin = how.pin_within.map(|_| self.pin(&entry));
         if pin.is_some() {
             self.enter_pinned(&entry)?
         } else {
-            self.lru.push(how.stamp, entry.id)?
+            self.lru.push(stamp, entry.id)?
         }
         // A claim has its slot already. Linking it again would undo a delete that has just come.
         if !reservation.is_claim {
@@ -328,6 +344,7 @@ impl Drop for IndexWriter<'_> {
     fn drop(&mut self) {
         self.file.index.end_writing();
         if self.is_sound {
+            self.advance_clock();
             let pools =
                 [&self.entries, &self.cells].map(|Pool { state, .. }| [state.head, state.listed, state.unused_from]);
             let totals = [
@@ -339,7 +356,7 @@ impl Drop for IndexWriter<'_> {
                 self.pinned_bytes,
                 self.space.free,
                 self.space.free_in_long_runs,
-                self.lru.clock,
+                self.clock,
             ];
             let mut values = pools.into_iter().flatten().chain(totals).chain(self.space.heads);
             let (header, state) =
