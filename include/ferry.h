@@ -769,6 +769,16 @@ ferry_status ferry_kv_delete(ferry_kv *kv,
                              const ferry_submit *submit,
                              ferry_request **out);
 
+// Adds the keys, if any, to those that this handle watches. The request's entries name the watched keys that are in no
+// cache:// store of the handle, whichever process evicted or deleted them, and those are watched no more. So a key that
+// is not cached comes back at once. A call costs as much as what was removed since the last one, unless that is over
+// 4,096 chunks: then every watched key is looked up. It counts as no use of a chunk. Spans are ignored.
+ferry_status ferry_kv_watch(ferry_kv *kv,
+                            const ferry_item *items,
+                            size_t count,
+                            const ferry_submit *submit,
+                            ferry_request **out);
+
 // With the option write=behind, completes when every put that had completed before this call has reached the last
 // store, or has failed to. If any has failed since the last flush, it gives the first one's error, and the keys (the
 // latest 1,000) as its entries. It also waits for what other handles have left in a first tier that is a cache.

@@ -62,6 +62,10 @@ class Kv : public detail::Handle<ferry_kv, ferry_kv_release> {
   Request remove(const std::vector<Item> &items, const Submit &submit = {}) const {
     return batch(ferry_kv_delete, items, submit);
   }
+  // Adds to the watched keys. entries() names those that are now in no cache:// store, and are watched no more.
+  Request watch(const std::vector<Item> &keys = {}, const Submit &submit = {}) const {
+    return batch(ferry_kv_watch, keys, submit);
+  }
 
   // `blocks` is the prompt's block table. See ferry_kv_restore for what to do if `good_chunks` falls.
   Request restore(const PagedCache &cache, const std::vector<Item> &keys, const std::vector<uint32_t> &blocks,

@@ -61,6 +61,10 @@ class Kv(Service):
     def delete(self, keys: Iterable[str], **settings: Unpack[Settings]) -> Request:
         return self._batch(lib.ferry_kv_delete, _without_buffers(keys), 0, settings)
 
+    def watch(self, keys: Iterable[str] = (), **settings: Unpack[Settings]) -> Request:
+        """Adds to the watched keys. `entries` names those that are in no cache:// store, and are watched no more."""
+        return self._batch(lib.ferry_kv_watch, _without_buffers(keys), 0, settings)
+
     def flush(self, **settings: Unpack[Settings]) -> Request:
         """With write="behind", completes when the puts before it have reached the last store."""
         return Request(lib.ferry_kv_flush, self, **settings)

@@ -19,7 +19,7 @@ use self::batch::{Reporter, in_groups};
 pub use self::breaker::{Access, Breaker, BreakerOptions};
 #[cfg(test)]
 pub use self::cache::region_starts as cache_regions;
-pub use self::cache::{Cache, Event, KeyHold, Pin};
+pub use self::cache::{Cache, Event, KeyHold, Pin, Watchlist};
 use self::objects::Objects;
 pub use self::record::Record;
 use self::valkey::{Valkey, ValkeyUrl};

@@ -156,6 +156,22 @@ pub unsafe extern "C" fn ferry_kv_delete(
     unsafe { submit::submit(submit, out, batch(kv, items, count, Uses::Keys, Kv::delete)) }
 }
 
+/// Adds the keys, if any, to those that this handle watches. The request's entries name the watched keys that are in no
+/// cache:// store of the handle, whichever process evicted or deleted them, and those are watched no more. So a key that
+/// is not cached comes back at once. A call costs as much as what was removed since the last one, unless that is over
+/// 4,096 chunks: then every watched key is looked up. It counts as no use of a chunk. Spans are ignored.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ferry_kv_watch(
+    kv: *mut ferry_kv,
+    items: *const ferry_item,
+    count: usize,
+    submit: *const ferry_submit,
+    out: *mut *mut ferry_request,
+) -> ferry_status {
+    // SAFETY: the header's rules.
+    unsafe { submit::submit(submit, out, batch(kv, items, count, Uses::Keys, Kv::watch)) }
+}
+
 /// With the option write=behind, completes when every put that had completed before this call has reached the last
 /// store, or has failed to. If any has failed since the last flush, it gives the first one's error, and the keys (the
 /// latest 1,000) as its entries. It also waits for what other handles have left in a first tier that is a cache.

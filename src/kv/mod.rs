@@ -14,6 +14,7 @@ mod stale;
 mod tier;
 pub mod tokens;
 mod upload;
+mod watch;
 mod write;
 
 use std::sync::Arc;
@@ -27,6 +28,7 @@ use self::destinations::{Allocated, CallerSpans};
 use self::paged::ToRewrite;
 use self::read::{Read, Wanted};
 use self::stack::Stack;
+use self::watch::Watch;
 use self::write::{Change, Write};
 use crate::chunks::{Address, Destination, Medium, PutMode};
 use crate::memory::{FRAME, PendingBuffers, Source, Spans};
@@ -70,6 +72,7 @@ pub struct Kv {
     stack: Arc<Stack>,
     max_fetch_bytes: u64,
     to_rewrite: Arc<ToRewrite>,
+    watch: Arc<tokio::sync::Mutex<Watch>>,
 }
 
 impl Kv {
@@ -80,7 +83,8 @@ impl Kv {
         let max_fetch_bytes = options.size("max_fetch_bytes", GIB, 0..=TIB)?;
         // A store that opened before the failure may have started work.
         let stack = Stack::open(&scope, &address, options).inspect_err(|_| scope.begin_close())?;
-        Ok(Self { scope, stack, max_fetch_bytes, to_rewrite: Mutex::new(TtlCache::new(MAX_KEYS_TO_REWRITE, 0)).into() })
+        let to_rewrite = Mutex::new(TtlCache::new(MAX_KEYS_TO_REWRITE, 0)).into();
+        Ok(Self { watch: Arc::new(Watch::new(&stack).into()), scope, stack, max_fetch_bytes, to_rewrite })
     }
 
     pub fn close(&self) -> Status {

@@ -153,3 +153,10 @@ TEST(shares_are_whole_units) {
   CHECK(first.start == 0 && first.stop == 192 && second.start == 192 && second.stop == 320);
   CHECK_STATUS(test::thrown([] { ferry::Slice::share(0, 100, 0, 2, 64); }), FERRY_INVALID);
 }
+
+TEST(a_watch_names_the_keys_that_are_in_no_cache) {
+  ferry::Kv kv(ferry::Runtime(), "mem://watch");
+  ferry::Request watch = kv.watch({{"a"}});
+  watch.check();
+  CHECK(watch.entries().size() == 1 && watch.entries().at(0).name == "a");
+}

@@ -48,6 +48,9 @@ class Kv(Handle):
     def delete(self, *keys, **settings):
         return self._batch(lib.ferry_kv_delete, [(key, []) for key in keys], settings)
 
+    def watch(self, *keys, **settings):
+        return self._batch(lib.ferry_kv_watch, [(key, []) for key in keys], settings)
+
     def list(self, prefix=None, token=None, **settings):
         return Request(lib.ferry_kv_list, self.c, c_text(prefix), c_text(token), keep=self, **settings)
 

@@ -16,6 +16,7 @@ pub const MAX_PAGES: u64 = 1 << 30;
 pub const BUCKET_WORDS: usize = 8;
 pub const ENTRY_WORDS: usize = 8;
 pub const CELL_WORDS: usize = 10;
+pub const REMOVAL_WORDS: usize = 4096;
 
 /// Words of `Region::Header`. Those that many processes write have a cache line each.
 pub const CACHE_ID: usize = 0;
@@ -56,13 +57,14 @@ pub enum Region {
     RunTags,
     Ghosts,
     Deleted,
+    Removals,
 }
 
 #[derive(Clone)]
 pub struct Layout {
     pub pages: u64,
     /// In words, where each region ends.
-    ends: [usize; 15],
+    ends: [usize; 16],
 }
 
 impl Layout {
@@ -87,6 +89,7 @@ impl Layout {
             pages as usize,
             0,
             entries.div_ceil(64),
+            1 + REMOVAL_WORDS,
         ];
         // The ghosts take what is left within the index's bound, up to 16 for each page.
         let spare = ((pages * PAGE / 50).max(16 * MIB) - 2 * PAGE) as usize / 8 - ends.iter().sum::<usize>();

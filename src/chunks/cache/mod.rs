@@ -15,6 +15,7 @@ mod migration;
 mod put;
 mod ram;
 mod read;
+mod removals;
 mod upload;
 mod waiter;
 
@@ -37,6 +38,7 @@ pub use self::format::region_starts;
 use self::format::{GETS, LOOKUPS, PAGE, Region};
 use self::index::{Entry, KeyHash, Reservation, Run, Stamps, Use};
 pub use self::index::{Event, Pin};
+pub use self::removals::Watchlist;
 pub use self::upload::KeyHold;
 use self::waiter::Waiter;
 use super::{Batch, Checks, ChunkStore, Claim, Destination, Item, Lookup, Medium, PutMode, Record, Results};

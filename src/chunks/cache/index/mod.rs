@@ -10,6 +10,7 @@ mod awaited;
 mod heap;
 mod pins;
 mod pool;
+mod removals;
 mod repair;
 mod reservation;
 mod reuse;
@@ -285,6 +286,9 @@ impl CacheFile {
         let own = entry.record.hash.slot(entry.id);
         for ((bucket, at), _) in self.slots(entry.record.hash).filter(|(_, value)| *value == own) {
             bucket.replace(at, own, 0);
+            if entry.is_ready() {
+                self.note_removal(entry.record.hash);
+            }
         }
     }
 
