@@ -97,6 +97,13 @@ def test_the_uses_are_shared_by_all_handles_and_outlive_them(open_cache):
     assert found == 8
 
 
+def test_a_new_prompt_can_be_got_however_much_the_others_have_been_reused(open_cache):
+    kv = open_cache(max_bytes=128 * PAGE)
+    for turn in range(160):
+        serve(kv, prompt_of(turn % 20, 8))
+    assert [serve(kv, prompt_of("new", 24)) for _ in range(2)][1] >= 8
+
+
 @pytest.mark.parametrize("length", [130, 200, 1000])
 def test_a_prompt_that_is_larger_than_the_cache_leaves_a_prefix_that_is_in_use(open_cache, length):
     kv, system = open_cache(max_bytes=128 * PAGE), prompt_of("system", 16)

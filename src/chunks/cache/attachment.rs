@@ -10,6 +10,7 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::file::CacheFile;
 use super::folder::Folder;
+use super::format::{CLOCK, Region};
 use super::index::{Event, Fault, IndexWriter, Step};
 use super::waiter::Waiter;
 use crate::disk::Disk;
@@ -82,11 +83,19 @@ impl Attachment {
         let Some(steps) = file.mapping.as_ref().map(|mapping| mapping.steps()) else { return };
         let (disk, file) = (self.disk.clone(), Arc::downgrade(file));
         let _ = self.scope.spawn(async move {
+            let mut last_clock = None;
             for step in steps {
-                let file = file.clone();
-                let prepare =
-                    move || Ok(file.upgrade().and_then(|file| file.mapping.as_ref().map(|map| map.prepare(step))));
-                let _ = disk.run(prepare).await;
+                let (file, began) = (file.clone(), Instant::now());
+                let prepare = move || {
+                    let Some(file) = file.upgrade() else { return Ok(None) };
+                    file.mapping.iter().for_each(|mapping| mapping.prepare(step.clone()));
+                    Ok(Some(file.words(Region::Header).get(CLOCK)))
+                };
+                let Ok(Some(clock)) = disk.run(prepare).await else { return };
+                // It copies every page, so it takes only a little of the machine while the cache is in use.
+                if last_clock.replace(clock).is_some_and(|last| last != clock) {
+                    sleep(began.elapsed() * 15).await;
+                }
             }
         });
     }

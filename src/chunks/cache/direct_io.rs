@@ -17,7 +17,7 @@ use super::file::CacheFile;
 use super::format::PAGE;
 use super::index::{Reservation, Run};
 use crate::disk::Disk;
-use crate::memory::{ByteStream, Sink, Source, Writer, pieces};
+use crate::memory::{ByteStream, Sink, Source, Writer};
 use crate::runtime::codes::FERRY_PRIORITY_BULK;
 use crate::runtime::units::MIB;
 use crate::runtime::{Permit, PrioritySemaphore, Result, Status};
@@ -106,6 +106,16 @@ pub struct DiskChunk {
 }
 
 impl DiskChunk {
+    /// Where the segment from `start` ends. It stops where a run does, if that spares it a second call.
+    fn segment_end(&self, start: u64) -> u64 {
+        let whole = &self.extents[..self.extents.partition_point(|extent| extent.in_chunk.end <= start + SEGMENT)];
+        whole
+            .last()
+            .map(|extent| extent.in_chunk.end)
+            .filter(|end| *end >= start + SEGMENT / 4)
+            .unwrap_or(start + SEGMENT)
+    }
+
     /// Calls `transfer` with each offset in the file, and the part of a buffer for `range` that belongs there.
     fn for_each_run(
         &self,
@@ -146,13 +156,18 @@ impl Source for DiskChunk {
         self.size
     }
 
-    fn read(&self, range: Range<u64>) -> ByteStream {
+    fn read(&self, mut range: Range<u64>) -> ByteStream {
         let chunk = self.clone();
         let read = move |segment| {
             let (disk, chunk) = (chunk.io.disk.clone(), chunk.clone());
             async move { disk.run(move || chunk.read_segment(segment)).await }
         };
-        stream::iter(pieces(range, SEGMENT)).map(read).buffered(DEPTH).boxed()
+        let own = self.clone();
+        let segments = std::iter::from_fn(move || {
+            let end = range.end.min(own.segment_end(range.start));
+            (!range.is_empty()).then(|| std::mem::replace(&mut range.start, end)..end)
+        });
+        stream::iter(segments).map(read).buffered(DEPTH).boxed()
     }
 }
 
@@ -202,8 +217,11 @@ impl Writer for DiskWriter {
                 None => self.new_buffer().await?,
             };
             let start = self.held.start;
-            let limit =
-                self.end.min(if start.is_multiple_of(BLOCK) { start + SEGMENT } else { start.next_multiple_of(BLOCK) });
+            let limit = self.end.min(if start.is_multiple_of(BLOCK) {
+                self.chunk.segment_end(start)
+            } else {
+                start.next_multiple_of(BLOCK)
+            });
             let len = frame.len().min((limit - self.held.end) as usize);
             frame.copy_to_slice(&mut buffer.as_mut()[(self.held.end - start) as usize..][..len]);
             self.held.end += len as u64;

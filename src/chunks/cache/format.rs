@@ -16,6 +16,8 @@ pub const MAX_PAGES: u64 = 1 << 30;
 pub const BUCKET_WORDS: usize = 8;
 pub const ENTRY_WORDS: usize = 8;
 pub const CELL_WORDS: usize = 10;
+/// One page in so many is for the latest puts, whatever the others have been worth.
+pub const FRESH_SHARE: u64 = 16;
 pub const REMOVAL_WORDS: usize = 4096;
 
 /// Words of `Region::Header`. Those that many processes write have a cache line each.
@@ -55,6 +57,7 @@ pub enum Region {
     CellLinks,
     Cells,
     RunTags,
+    FreshHeap,
     Ghosts,
     Deleted,
     Removals,
@@ -64,7 +67,7 @@ pub enum Region {
 pub struct Layout {
     pub pages: u64,
     /// In words, where each region ends.
-    ends: [usize; 16],
+    ends: [usize; 17],
 }
 
 impl Layout {
@@ -87,6 +90,7 @@ impl Layout {
             cells,
             cells * CELL_WORDS,
             pages as usize,
+            2 * (pages / FRESH_SHARE + 1) as usize,
             0,
             entries.div_ceil(64),
             1 + REMOVAL_WORDS,
@@ -104,7 +108,7 @@ impl Layout {
 
     /// The words that are changed only under the writers' lock.
     pub fn writers_words(&self) -> Range<usize> {
-        self.words(Region::HeapPositions).start..self.words(Region::RunTags).end
+        self.words(Region::HeapPositions).start..self.words(Region::FreshHeap).end
     }
 
     pub fn index_bytes(&self) -> u64 {

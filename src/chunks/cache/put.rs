@@ -14,7 +14,7 @@ use crate::runtime::units::MIB;
 use crate::runtime::{Error, Job, Result, Status};
 
 /// A group has at most one byte in so many of the cache, or a long prompt's tail would evict much of its head.
-const GROUP_SHARE: u64 = 1024;
+const GROUP_SHARE: u64 = 128;
 
 type Chunk = Item<Arc<dyn Source>>;
 
@@ -37,7 +37,9 @@ impl Cache {
         let most = if file.is_ram { FRAME } else { MIB }.min(file.layout.arena_bytes() / GROUP_SHARE);
         let (tasks, stamps) = (self.tasks(&file), self.stamps(&file, request, &job).await?);
         let put = Arc::new(Put { cache: self, file, mode, stamps, job });
-        let groups = in_groups(items, most, |item| item.data.size());
+        let (count, groups) = (items.len().max(1), in_groups(items, most, |item| item.data.size()));
+        // A group's chunks are written together, and more tasks would only queue for the lock.
+        let tasks = (tasks * groups.len() / count).max(tasks.min(4));
         reporter.share_out(tasks, groups.into_iter(), move |group| put.clone().put_all(group)).await
     }
 }

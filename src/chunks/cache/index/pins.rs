@@ -116,7 +116,7 @@ impl IndexWriter<'_> {
 
     /// Makes it an ordinary chunk, or frees it if its key has gone on without it. The caller holds the key's lock.
     pub fn unpin(&mut self, entry: &Entry) -> Step<()> {
-        if !self.file.is_unchanged(entry) || self.lru.contains(entry.id) {
+        if !self.file.is_unchanged(entry) || self.is_evictable(entry.id) {
             return Ok(());
         }
         self.pinned.remove(entry.id)?;

@@ -57,6 +57,13 @@ impl Stamps {
     }
 }
 
+impl Stamp {
+    /// With no bonus or penalty.
+    pub(super) fn recency(self) -> u64 {
+        self.0.clock.saturating_add(TICK * (MOST_ITEMS - self.1.min(MOST_ITEMS - 1)))
+    }
+}
+
 /// A word of the Ghosts region, and the shift of one of its halves.
 type GhostPlace = (usize, u32);
 
@@ -81,7 +88,7 @@ impl CacheFile {
         pages.saturating_mul(TURNOVER / self.layout.pages / TICK * TICK)
     }
 
-    fn stamp_word(&self, entry: &Entry, Stamp(stamps, index): Stamp, uses: u64) -> u64 {
+    fn stamp_word(&self, entry: &Entry, stamp @ Stamp(stamps, index): Stamp, uses: u64) -> u64 {
         // A prompt that is larger than the cache is as old as if it had been put backwards, up to now. So it evicts its
         // own tail before any chunk that is in steady use.
         let pages = entry.pages().min(stamps.mean_pages);
@@ -89,9 +96,7 @@ impl CacheFile {
         let penalty = if is_oversize { self.in_ticks(index.saturating_mul(pages)).min(MOST_PENALTY) } else { 0 };
         // log2(1 + uses) / 3
         let weight = [0.0, 0.333, 0.528, 0.667, 0.774, 0.862, 0.936, 1.0][uses as usize];
-        let ahead =
-            (stamps.bonus * weight) as u64 + MOST_PENALTY - penalty + TICK * (MOST_ITEMS - index.min(MOST_ITEMS - 1));
-        stamps.clock.saturating_add(ahead) / TICK * TICK + uses
+        stamp.recency().saturating_add((stamps.bonus * weight) as u64 + MOST_PENALTY - penalty) / TICK * TICK + uses
     }
 
     /// Gives the chunk's pages, if this counts as a reuse. The heap catches up when the entry comes up for eviction.

@@ -6,8 +6,8 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::space::LONG_RUN;
-use super::{Entry, Fault, IndexWriter, LAST_USED, Step};
-use crate::chunks::cache::format::{HAS_ABANDONED, HAS_DELETED, Region};
+use super::{Entry, Fault, IndexWriter, LAST_USED, Stamp, Step};
+use crate::chunks::cache::format::{FRESH_SHARE, HAS_ABANDONED, HAS_DELETED, Region};
 
 /// How often a handle that writes asks the kernel whether the other writers are alive.
 const SWEEP_INTERVAL: Duration = Duration::from_millis(100);
@@ -21,18 +21,22 @@ const WIDENING_ATTEMPTS: usize = 16;
 impl IndexWriter<'_> {
     pub(super) fn make_room(&mut self, entries: u64, cells: u64, pages: u64) -> Step<()> {
         let header = self.file.words(Region::Header);
-        if header.take(HAS_ABANDONED) != 0 || self.last_sweep.is_none_or(|last| last.elapsed() >= SWEEP_INTERVAL) {
-            self.sweep()?;
-        }
-        if header.take(HAS_DELETED) != 0 {
-            self.free_deleted()?;
+        if !std::mem::replace(&mut self.has_tidied, true) {
+            if header.take(HAS_ABANDONED) != 0 || self.last_sweep.is_none_or(|last| last.elapsed() >= SWEEP_INTERVAL) {
+                self.sweep()?;
+            }
+            if header.take(HAS_DELETED) != 0 {
+                self.free_deleted()?;
+            }
         }
         if entries > 0 && self.pending.is_full() {
             return Err(Fault::Full);
         }
         while self.entries.free() < entries || self.cells.free() < cells || self.space.free < pages {
             // Nothing is evicted for a put that would have to wait anyway.
-            if self.lru.len == 0 || self.pending_pages + self.pinned_pages + pages > self.file.layout.pages {
+            if self.lru.len + self.fresh.len == 0
+                || self.pending_pages + self.pinned_pages + pages > self.file.layout.pages
+            {
                 return Err(if self.pending.len + self.pinned.len == 0 { Fault::Damaged } else { Fault::Full });
             }
             self.oldest().and_then(|oldest| self.evict(&oldest))?;
@@ -57,7 +61,36 @@ impl IndexWriter<'_> {
         Ok(())
     }
 
+    pub(super) fn is_evictable(&self, id: u32) -> bool {
+        self.lru.contains(id) || self.fresh.contains(id)
+    }
+
+    /// Otherwise a put could be evicted before anybody has had the time to get it.
+    pub(super) fn enter_fresh(&mut self, entry: &Entry, stamp: Stamp) -> Step<()> {
+        self.fresh_pages += entry.pages();
+        self.fresh.push(stamp.recency(), entry.id)?;
+        while self.fresh_pages > self.file.layout.pages / FRESH_SHARE {
+            self.ripen()?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn leave_fresh(&mut self, entry: &Entry) -> Step<()> {
+        self.fresh_pages = self.fresh_pages.checked_sub(entry.pages()).ok_or(Fault::Damaged)?;
+        self.fresh.remove(entry.id)
+    }
+
+    /// Lets the least recent of the latest puts be evicted.
+    fn ripen(&mut self) -> Step<()> {
+        let entry = self.file.entry(self.fresh.node(0)?.1).filter(Entry::is_ready).ok_or(Fault::Damaged)?;
+        self.leave_fresh(&entry)?;
+        self.lru.push(self.file.entry_words(entry.id)?.get(LAST_USED), entry.id)
+    }
+
     fn oldest(&mut self) -> Step<Entry> {
+        if self.lru.len == 0 {
+            self.ripen()?;
+        }
         loop {
             let (known, id) = self.lru.node(0)?;
             let words = self.file.entry_words(id)?;
@@ -122,7 +155,7 @@ impl IndexWriter<'_> {
         for at in 0..file.entries_in_use().div_ceil(64) {
             let bits = deleted.take(at as usize);
             for entry in (0..64).filter(|bit| bits >> bit & 1 != 0).filter_map(|bit| file.entry(64 * at + bit)) {
-                if entry.is_ready() && self.lru.contains(entry.id) && !file.is_linked(&entry) {
+                if entry.is_ready() && self.is_evictable(entry.id) && !file.is_linked(&entry) {
                     self.release(&entry)?;
                 }
             }

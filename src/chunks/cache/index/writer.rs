@@ -16,8 +16,8 @@ use super::pool::{IN_USE, Pool, PoolState};
 use super::reuse::HORIZON;
 use super::space::{CLASSES, Space};
 use super::{
-    Entry, Event, Fault, KeyHash, LAST_USED, LATEST_STAMP, PENDING, Pin, Record, Reservation, Run, SEAL, Stamp, Step,
-    UNSIZED, Use, cells_for, now, pages_for,
+    Entry, Event, Fault, KeyHash, LATEST_STAMP, PENDING, Pin, Record, Reservation, Run, SEAL, Stamp, Step, UNSIZED,
+    Use, cells_for, now, pages_for,
 };
 use crate::chunks::cache::file::CacheFile;
 use crate::chunks::cache::format::{BUCKET_WORDS, CELL_WORDS, CLOCK, Region, STATE, WRITERS_LOCK};
@@ -30,7 +30,8 @@ const PENDING_TOTALS: usize = 7;
 const PINNED_TOTALS: usize = 9;
 const FREE_TOTALS: usize = 12;
 const LATEST_CLOCK: usize = 14;
-const FREE_LISTS: usize = 15;
+const FRESH_TOTALS: usize = 15;
+const FREE_LISTS: usize = 17;
 const STATE_WORDS: usize = FREE_LISTS + CLASSES;
 /// The lock is held for microseconds, so it is worth this many tries before a sleep.
 const LOCK_ATTEMPTS: usize = 16;
@@ -46,6 +47,9 @@ pub struct IndexWriter<'a> {
     pub(super) space: Space<'a>,
     /// The entries that may be evicted, by when they were last used as far as it knows.
     pub(super) lru: Heap<'a>,
+    /// The latest puts, which go after all of those.
+    pub(super) fresh: Heap<'a>,
+    pub(super) fresh_pages: u64,
     pub(super) pending: Heap<'a>,
     pub(super) pending_pages: u64,
     pub(super) pinned: Heap<'a>,
@@ -55,6 +59,7 @@ pub struct IndexWriter<'a> {
     /// What it has published, and how much of that had been evicted before.
     pub(super) put_pages: u64,
     pub(super) lost_pages: u64,
+    pub(super) has_tidied: bool,
     pub(super) is_sound: bool,
     /// The sizes of the chunks that it has evicted.
     pub evicted: Vec<u64>,
@@ -143,6 +148,8 @@ impl<'a> IndexWriter<'a> {
                 heads: std::array::from_fn(|class| state[FREE_LISTS + class]),
             },
             lru: heap(Region::LruHeap, LRU),
+            fresh: heap(Region::FreshHeap, FRESH_TOTALS),
+            fresh_pages: state[FRESH_TOTALS + 1],
             pending: heap(Region::PendingHeap, PENDING_TOTALS),
             pending_pages: state[PENDING_TOTALS + 1],
             pinned: heap(Region::PinnedHeap, PINNED_TOTALS),
@@ -151,6 +158,7 @@ impl<'a> IndexWriter<'a> {
             clock,
             put_pages: 0,
             lost_pages: 0,
+            has_tidied: false,
             is_sound,
             evicted: Vec::new(),
         })
@@ -158,11 +166,11 @@ impl<'a> IndexWriter<'a> {
 
     /// Empties the heaps and the lists of free runs.
     pub(super) fn forget_lists(&mut self, clock: u64) {
-        for heap in [&mut self.lru, &mut self.pending, &mut self.pinned] {
+        for heap in [&mut self.lru, &mut self.fresh, &mut self.pending, &mut self.pinned] {
             (heap.len, heap.latest) = (0, clock.saturating_add(HORIZON));
         }
         self.clock = clock;
-        (self.pending_pages, self.pinned_pages, self.pinned_bytes) = (0, 0, 0);
+        (self.fresh_pages, self.pending_pages, self.pinned_pages, self.pinned_bytes) = (0, 0, 0, 0);
         self.space = Space { pages: self.space.pages, free: 0, free_in_long_runs: 0, heads: [0; CLASSES] };
     }
 
@@ -188,16 +196,17 @@ impl<'a> IndexWriter<'a> {
         self.make_room(1, cells_for(key.len()), 0)?;
         let claim = self.begin(key, hash, true)?;
         let entry = claim.entry();
+        self.store(&entry)?;
         self.file.claims.lock().insert(entry.record.created, entry.id);
         self.link(&entry).map(|()| claim)
     }
 
+    /// The caller stores the entry.
     fn begin(&mut self, key: &str, hash: KeyHash, is_claim: bool) -> Step<Reservation> {
         let id = self.entries.take(1, 0)?[0];
         let (first_cell, key_len, created) = (self.write_cells(id, key)?, key.len() as u16, fastrand::u64(..));
         let record = Record { hash, size: UNSIZED, created, first_page: 0, first_cell, key_len, layers_len: 0, crc: 0 };
         let entry = Entry { id, seal: PENDING | self.file.owner, record };
-        self.store(&entry)?;
         self.pending.push(0, id)?;
         Ok(Reservation { file: self.file.clone(), entry: Mutex::new(entry), is_claim })
     }
@@ -261,14 +270,13 @@ impl<'a> IndexWriter<'a> {
         self.leave_pending(&entry)?;
         (entry.record.crc, entry.record.created) = (how.crc, now());
         entry.seal = entry.record.seal();
-        self.store(&entry)?;
-        let stamp = self.admit(&entry, old, how.stamp);
-        file.entry_words(entry.id)?.set(LAST_USED, stamp);
+        let ([a, b, c, d, e, f], stamp) = (entry.record.words(), self.admit(&entry, old, how.stamp));
+        file.entry_words(entry.id)?.write(0, [a, b, c, d, e, f, entry.seal, stamp]);
         let pin = how.pin_within.map(|_| self.pin(&entry));
         if pin.is_some() {
             self.enter_pinned(&entry)?
         } else {
-            self.lru.push(stamp, entry.id)?
+            self.enter_fresh(&entry, how.stamp)?
         }
         // A claim has its slot already. Linking it again would undo a delete that has just come.
         if !reservation.is_claim {
@@ -290,6 +298,8 @@ impl<'a> IndexWriter<'a> {
         }
         if entry.is_pending() {
             self.leave_pending(entry)?
+        } else if self.fresh.contains(entry.id) {
+            self.leave_fresh(entry)?
         } else {
             self.lru.remove(entry.id)?
         }
@@ -357,6 +367,8 @@ impl Drop for IndexWriter<'_> {
                 self.space.free,
                 self.space.free_in_long_runs,
                 self.clock,
+                self.fresh.len as u64,
+                self.fresh_pages,
             ];
             let mut values = pools.into_iter().flatten().chain(totals).chain(self.space.heads);
             let (header, state) =
