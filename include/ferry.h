@@ -168,6 +168,9 @@
 // ferry_submit.flags: a KV read or lookup asks only this machine's caches, and so never waits for the network.
 #define FERRY_FLAG_LOCAL 1024
 
+// In a block table, for the leading blocks that are to be left alone.
+#define FERRY_NO_BLOCK 4294967295
+
 // ferry_entry.kind: an object, a file, or a key that is set.
 #define FERRY_ENTRY_PRESENT 1
 
@@ -414,6 +417,14 @@ typedef struct {
   void *cuda_stream;
 } ferry_submit;
 
+// The keys of a prompt in one group of a model's layers, and that group's sizes as in ferry_paged_cache.
+typedef struct {
+  const ferry_item *keys;
+  size_t count;
+  uint32_t chunk_tokens;
+  uint32_t window_tokens;
+} ferry_paged_group;
+
 // An engine's paged KV cache. Zero it, set `struct_size`, fill it in once, and pass it to each restore and offload.
 // A plane is a layer's K, its V or its latent. In each, a block's bytes must be contiguous: tokens outside heads, or
 // heads outside tokens. A chunk is stored as every layer's K and then every layer's V, with each block's bytes as they
@@ -446,6 +457,12 @@ typedef struct {
   const char *dtype;
   // The keys' `chunk_size`, as ferry_keys_tokens(keys, 1) gives it, or 0. INVALID unless it is `chunk_tokens`.
   uint64_t key_tokens;
+  // How many tokens before a boundary these layers need: 0 for all of them, the size of a sliding window, or 1 for a
+  // recurrent state. Only the chunks that hold those, counted back from the last key, are restored and offloaded.
+  uint32_t window_tokens;
+  // The size of a block that is not laid out by token, such as a recurrent state, or 0. If it is set, `heads`,
+  // `head_bytes` and their strides are ignored.
+  uint32_t block_bytes;
 } ferry_paged_cache;
 
 // Says that `layer` is in place and verified in the first `good_chunks` chunks. Called on a callback thread, once for
@@ -804,9 +821,24 @@ ferry_status ferry_kv_close(ferry_kv *kv);
 
 void ferry_kv_release(ferry_kv *kv);
 
+// Finds the deepest boundary at which every group of a hybrid model can be restored. The groups' keys start at the
+// same token, and a boundary is where a chunk of each group ends. The request has two items, whose bytes count tokens.
+// Item 0 has the boundary, or 0. Item 1 has how far the full-attention groups reach: if that is further, the prompt
+// branches there from a stored one, and its windows and states are worth offloading.
+//
+// A store that fails counts as a miss. The items then have its error, and their numbers stand. In the last quarter of
+// the timeout only this machine's caches are asked. Flags: FERRY_FLAG_LOCAL, FERRY_FLAG_PREFETCH.
+ferry_status ferry_kv_match(ferry_kv *kv,
+                            const ferry_paged_group *groups,
+                            size_t count,
+                            const ferry_submit *submit,
+                            ferry_request **out);
+
 // Reads a prompt's chunks into its blocks, as ferry_kv_get does with FERRY_FLAG_PREFIX. The spans of `keys` are
 // ignored. `blocks` is the prompt's block table, of `table_len` entries from the first token of the first key, with no
-// block twice. A chunk that was stored in another layout gives NOT_FOUND, with a text that names both.
+// block twice. Leading entries may be FERRY_NO_BLOCK, also in a part of a chunk. A chunk that has only those, or lies
+// before the window, gives OK with 0 bytes. One that was stored in another layout gives NOT_FOUND, with a text that
+// names both.
 //
 // Every layer is announced before the request completes, whatever its outcome: to `on_layer`, which may be NULL, and
 // to ferry_kv_await_layer. From then on, Ferry writes neither to that layer nor to any layer of the chunks that are
@@ -836,7 +868,7 @@ ferry_status ferry_kv_await_layer(ferry_kv *kv,
 // Stores a prompt's chunks from its blocks, with their layout and a checksum for each layer. The arguments are as for
 // ferry_kv_restore. A chunk that some store has already goes only to the tiers that lack it, and gives OK with 0
 // bytes, unless it has another size or layout, or a restore on this handle has found it damaged. The blocks must not
-// change until completion. Flags: FERRY_FLAG_CUDA_STREAM.
+// change until completion, and FERRY_NO_BLOCK must fill whole chunks. Flags: FERRY_FLAG_CUDA_STREAM.
 ferry_status ferry_kv_offload(ferry_kv *kv,
                               const ferry_paged_cache *cache,
                               const ferry_item *keys,

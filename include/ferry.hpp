@@ -12,5 +12,6 @@
 #include "ferry/fs.hpp"
 #include "ferry/kv.hpp"
 #include "ferry/mq.hpp"
+#include "ferry/paged.hpp"
 #include "ferry/request.hpp"
 #include "ferry/tokens.hpp"

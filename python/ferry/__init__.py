@@ -23,6 +23,7 @@ from .errors import TimeoutError as TimeoutError  # Not in __all__, where it wou
 from .fs import Fs, model_folder
 from .kv import Keys, Kv
 from .mq import MqClient, MqServer
+from .paged import PagedCache
 from .request import Entry, Progress, Request, Settings
 from .runtime import Runtime
 from .streams import Reader, Writer
@@ -47,6 +48,7 @@ __all__ = [
     "MqClient",
     "MqServer",
     "NotFoundError",
+    "PagedCache",
     "Progress",
     "Reader",
     "Request",

@@ -5,7 +5,7 @@ use super::kv::{ferry_kv, key_of};
 use super::sized::{self, growable};
 use super::types::{ferry_destroy_fn, ferry_item, ferry_request, ferry_status, ferry_submit};
 use super::{convert, handle, submit};
-use crate::kv::paged::{Layout, OnLayer, Prompt, check_layering};
+use crate::kv::paged::{Group, Layout, OnLayer, Prompt, check_layering};
 use crate::memory::Dtype;
 use crate::runtime::{Error, Result};
 
@@ -42,8 +42,23 @@ pub struct ferry_paged_cache {
     pub dtype: *const c_char,
     /// The keys' `chunk_size`, as ferry_keys_tokens(keys, 1) gives it, or 0. INVALID unless it is `chunk_tokens`.
     pub key_tokens: u64,
+    /// How many tokens before a boundary these layers need: 0 for all of them, the size of a sliding window, or 1 for a
+    /// recurrent state. Only the chunks that hold those, counted back from the last key, are restored and offloaded.
+    pub window_tokens: u32,
+    /// The size of a block that is not laid out by token, such as a recurrent state, or 0. If it is set, `heads`,
+    /// `head_bytes` and their strides are ignored.
+    pub block_bytes: u32,
 }
 growable!(ferry_paged_cache, 72);
+
+/// The keys of a prompt in one group of a model's layers, and that group's sizes as in ferry_paged_cache.
+#[repr(C)]
+pub struct ferry_paged_group {
+    pub keys: *const ferry_item,
+    pub count: usize,
+    pub chunk_tokens: u32,
+    pub window_tokens: u32,
+}
 
 /// Says that `layer` is in place and verified in the first `good_chunks` chunks. Called on a callback thread, once for
 /// each layer, in order, and never twice at once.
@@ -81,18 +96,55 @@ unsafe fn prompt(
             block_stride: cache.block_stride,
             token_stride: cache.token_stride,
             head_stride: cache.head_stride,
+            window_tokens: cache.window_tokens.into(),
+            opaque_bytes: cache.block_bytes.into(),
         };
-        let key = |(index, item): (usize, _)| {
-            key_of(item).map_err(|error: Error| error.context(format_args!("item {index}")))
+        Ok((keys_of(keys, count)?, Prompt::new(layout, convert::array(blocks, table_len, "blocks")?, count)?))
+    }
+}
+
+unsafe fn keys_of(keys: *const ferry_item, count: usize) -> Result<Vec<String>> {
+    // SAFETY: the header's rules.
+    unsafe {
+        let key = |(index, item)| key_of(item).map_err(|error: Error| error.context(format_args!("item {index}")));
+        convert::array(keys, count, "keys")?.iter().enumerate().map(key).collect()
+    }
+}
+
+/// Finds the deepest boundary at which every group of a hybrid model can be restored. The groups' keys start at the
+/// same token, and a boundary is where a chunk of each group ends. The request has two items, whose bytes count tokens.
+/// Item 0 has the boundary, or 0. Item 1 has how far the full-attention groups reach: if that is further, the prompt
+/// branches there from a stored one, and its windows and states are worth offloading.
+///
+/// A store that fails counts as a miss. The items then have its error, and their numbers stand. In the last quarter of
+/// the timeout only this machine's caches are asked. Flags: FERRY_FLAG_LOCAL, FERRY_FLAG_PREFETCH.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ferry_kv_match(
+    kv: *mut ferry_kv,
+    groups: *const ferry_paged_group,
+    count: usize,
+    submit: *const ferry_submit,
+    out: *mut *mut ferry_request,
+) -> ferry_status {
+    // SAFETY: the header's rules.
+    unsafe {
+        let group = |(index, group): (usize, &ferry_paged_group)| {
+            keys_of(group.keys, group.count)
+                .and_then(|keys| Group::new(keys, group.chunk_tokens, group.window_tokens))
+                .map_err(|error| error.context(format_args!("group {index}")))
         };
-        let keys: Vec<_> = convert::array(keys, count, "keys")?.iter().enumerate().map(key).collect::<Result<_>>()?;
-        Ok((keys, Prompt::new(layout, convert::array(blocks, table_len, "blocks")?, count)?))
+        submit::submit(submit, out, |settings| {
+            let groups = convert::array(groups, count, "groups")?.iter().enumerate().map(group);
+            handle::get(kv)?.find_boundary(groups.collect::<Result<_>>()?, settings)
+        })
     }
 }
 
 /// Reads a prompt's chunks into its blocks, as ferry_kv_get does with FERRY_FLAG_PREFIX. The spans of `keys` are
 /// ignored. `blocks` is the prompt's block table, of `table_len` entries from the first token of the first key, with no
-/// block twice. A chunk that was stored in another layout gives NOT_FOUND, with a text that names both.
+/// block twice. Leading entries may be FERRY_NO_BLOCK, also in a part of a chunk. A chunk that has only those, or lies
+/// before the window, gives OK with 0 bytes. One that was stored in another layout gives NOT_FOUND, with a text that
+/// names both.
 ///
 /// Every layer is announced before the request completes, whatever its outcome: to `on_layer`, which may be NULL, and
 /// to ferry_kv_await_layer. From then on, Ferry writes neither to that layer nor to any layer of the chunks that are
@@ -147,7 +199,7 @@ pub unsafe extern "C" fn ferry_kv_await_layer(
 /// Stores a prompt's chunks from its blocks, with their layout and a checksum for each layer. The arguments are as for
 /// ferry_kv_restore. A chunk that some store has already goes only to the tiers that lack it, and gives OK with 0
 /// bytes, unless it has another size or layout, or a restore on this handle has found it damaged. The blocks must not
-/// change until completion. Flags: FERRY_FLAG_CUDA_STREAM.
+/// change until completion, and FERRY_NO_BLOCK must fill whole chunks. Flags: FERRY_FLAG_CUDA_STREAM.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ferry_kv_offload(
     kv: *mut ferry_kv,

@@ -81,6 +81,9 @@ pub const FERRY_FLAG_PREFETCH: u32 = 512;
 /// ferry_submit.flags: a KV read or lookup asks only this machine's caches, and so never waits for the network.
 pub const FERRY_FLAG_LOCAL: u32 = 1024;
 
+/// In a block table, for the leading blocks that are to be left alone.
+pub const FERRY_NO_BLOCK: u32 = 4294967295;
+
 /// ferry_entry.kind: an object, a file, or a key that is set.
 pub const FERRY_ENTRY_PRESENT: u32 = 1;
 /// ferry_entry.kind: a folder.

@@ -11,7 +11,7 @@ use tokio::task::JoinSet;
 use super::request::{Progress, Request};
 use super::scope::Guard;
 use super::submit::{Delivery, Slot};
-use super::{Output, Result, Status};
+use super::{Error, Output, Result, Status};
 
 #[derive(Clone)]
 pub struct Job(Arc<Lease>);
@@ -45,6 +45,17 @@ impl Job {
             guard,
             delivery: None,
         })
+    }
+
+    /// For one step of this job's work that needs flags and a cutoff of its own, and none of the caller's memory.
+    pub fn part(&self, flags: u32) -> Self {
+        let request = Arc::new(Request::new(0, 0, self.0.request.cancel.child_token()));
+        Self::new(Lease { request, flags, guard: self.0.guard.clone(), delivery: None, ..*self.0 })
+    }
+
+    /// Gives the reason for which a part's work is about to be dropped.
+    pub fn stop(&self, reason: Error) {
+        let _ = self.0.request.stopped.set(Err(reason).into());
     }
 
     pub fn has_flag(&self, flag: u32) -> bool {

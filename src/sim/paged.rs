@@ -73,6 +73,8 @@ impl Cache {
             block_stride: BLOCK as u64,
             token_stride: 0,
             head_stride: 0,
+            window_tokens: 0,
+            opaque_bytes: 0,
         };
         // SAFETY: `World::request` keeps the memory until the run ends.
         unsafe { Prompt::new(layout, &self.table, count / 2) }.unwrap()

@@ -86,3 +86,25 @@ TEST(paged_chunks_can_be_fetched_with_no_size) {
   fetch.check();
   CHECK(fetch.entries().at(0).data == "ghabopijGHABOPIJ");
 }
+
+TEST(paged_hybrids_restore_the_deepest_boundary_that_has_a_state) {
+  ferry::Kv kv(ferry::Runtime(), "mem://paged");
+  Engine full(computed), states(computed), new_full(empty), new_states(empty);
+  for (Engine *engine : {&states, &new_states}) {
+    engine->cache.block_tokens = 4;
+    engine->cache.block_bytes = 2;
+    engine->cache.window_tokens = 1;
+  }
+  ferry::HybridCache source{{full.cache, states.cache}}, target{{new_full.cache, new_states.cache}};
+  ferry::HybridCache::Prompt prompt = {{{{"full-0"}, {"full-1"}}, {0, 1, 2, 3}}, {{{"state-0"}, {"state-1"}}, {3, 2}}};
+  for (const ferry::Request &request : source.offload(kv, prompt, 4, true)) request.check();
+  for (const ferry::Request &request : source.offload(kv, prompt, 8, false)) request.check();
+
+  ferry::Match match = target.match(kv, prompt);
+  match.check();
+  CHECK(match.tokens() == 4 && match.branch() == 8);
+  for (const ferry::Request &request : target.restore(kv, prompt, match.tokens())) request.check();
+  CHECK(new_full.text() == "abcd....ABCD....ijkl....IJKL...." && new_states.text() == "......gh......GH......op......OP");
+  CHECK_STATUS(test::thrown([&] { target.restore(kv, prompt, 6); }), FERRY_INVALID);
+  CHECK_STATUS(test::thrown([&] { target.match(kv, {}).wait(); }), FERRY_INVALID);
+}

@@ -2,6 +2,7 @@
 
 use crate::chunks::Record;
 use crate::memory::{Dtype, Layering, SliceLayout, Spans};
+use crate::runtime::codes::FERRY_NO_BLOCK;
 use crate::runtime::{Error, Result};
 
 const MAX_LAYERS: usize = 4096;
@@ -21,6 +22,9 @@ pub struct Layout {
     pub block_stride: u64,
     pub token_stride: u64,
     pub head_stride: u64,
+    pub window_tokens: u64,
+    /// The field `block_bytes`.
+    pub opaque_bytes: u64,
 }
 
 /// A layout, and the blocks of one prompt.
@@ -29,6 +33,13 @@ pub struct Prompt {
     block_bytes: u64,
     blocks: Vec<u32>,
     blocks_per_chunk: usize,
+    /// How many leading blocks are left alone. In `blocks` the first of the others stands in for them.
+    skipped: usize,
+}
+
+/// The first chunk that a group needs at the boundary after `chunks`.
+pub fn first_needed(chunks: usize, chunk_tokens: u64, window_tokens: u64) -> usize {
+    if window_tokens == 0 { 0 } else { chunks.saturating_sub(window_tokens.div_ceil(chunk_tokens) as usize) }
 }
 
 pub fn check_layering(planes: u32, layers: u32) -> Result<Layering> {
@@ -42,6 +53,17 @@ pub fn check_layering(planes: u32, layers: u32) -> Result<Layering> {
 }
 
 impl Layout {
+    /// Opaque blocks are counted as one token each, of one head.
+    fn flatten(&mut self) {
+        if self.opaque_bytes != 0 && self.block_tokens != 0 && self.chunk_tokens.is_multiple_of(self.block_tokens) {
+            self.window_tokens = self.window_tokens.div_ceil(self.block_tokens);
+            (self.chunk_tokens, self.block_tokens) = (self.chunk_tokens / self.block_tokens, 1);
+        }
+        if self.opaque_bytes != 0 {
+            (self.heads, self.head_bytes) = (1, self.opaque_bytes);
+        }
+    }
+
     /// The size of a block in one plane of one layer, if the layout is one that can be served.
     fn block_bytes(&self) -> Result<u64> {
         let Self {
@@ -100,15 +122,18 @@ impl Prompt {
     /// # Safety
     /// The layout's memory must stay valid until the request that this is given to is complete.
     pub unsafe fn new(mut layout: Layout, blocks: &[u32], chunks: usize) -> Result<Self> {
+        layout.flatten();
         let (block_bytes, blocks_per_chunk) =
             (layout.block_bytes()?, (layout.chunk_tokens / layout.block_tokens) as usize);
         let needed = chunks * blocks_per_chunk;
         let short = || {
             Error::invalid(format!("{chunks} chunks need {needed} blocks, but the block table has {}", blocks.len()))
         };
-        let blocks = blocks.get(..needed).ok_or_else(short)?.to_vec();
-        if let Some((at, block)) = blocks.iter().enumerate().find(|(_, block)| u64::from(**block) >= layout.block_count)
-        {
+        let mut blocks = blocks.get(..needed).ok_or_else(short)?.to_vec();
+        let mut skipped = first_needed(chunks, layout.chunk_tokens, layout.window_tokens) * blocks_per_chunk;
+        skipped += blocks[skipped..].iter().take_while(|block| **block == FERRY_NO_BLOCK).count();
+        let is_outside = |(_, block): &(usize, &u32)| u64::from(**block) >= layout.block_count;
+        if let Some((at, block)) = blocks.iter().enumerate().skip(skipped).find(is_outside) {
             return Err(Error::invalid(format!(
                 "entry {at} of the block table is {block}, but block_count is {}",
                 layout.block_count
@@ -117,13 +142,26 @@ impl Prompt {
         let Layout { chunk_tokens: tokens, heads, head_bytes, dtype, .. } = layout;
         let head_tokens = if heads == 1 || layout.head_stride == head_bytes { 1 } else { layout.block_tokens };
         layout.layering.slices = Some(SliceLayout { tokens, heads, head_bytes, head_tokens, dtype });
-        Ok(Self { layout, block_bytes, blocks, blocks_per_chunk })
+        if let Some(&first) = blocks.get(skipped) {
+            blocks[..skipped].fill(first);
+        }
+        Ok(Self { layout, block_bytes, blocks, blocks_per_chunk, skipped })
+    }
+
+    /// The chunks before it are not moved.
+    pub fn first_chunk(&self) -> usize {
+        self.skipped / self.blocks_per_chunk
+    }
+
+    /// How many bytes at the start of each of a chunk's slices must not be written.
+    pub fn unwanted(&self, chunk: usize) -> u64 {
+        self.skipped.saturating_sub(chunk * self.blocks_per_chunk) as u64 * self.block_bytes
     }
 
     /// Where two blocks share memory, a restore would write over one after it has been announced. An offload would
     /// store garbage, such as the null block that a sliding window leaves in a table.
     pub fn check_distinct(&self) -> Result<()> {
-        let (mut blocks, mut bases) = (self.blocks.clone(), self.layout.bases.clone());
+        let (mut blocks, mut bases) = (self.blocks[self.skipped..].to_vec(), self.layout.bases.clone());
         blocks.sort_unstable();
         if let Some(pair) = blocks.windows(2).find(|pair| pair[0] == pair[1]) {
             return Err(Error::invalid(format!("block {} is in the block table twice", pair[0])));
@@ -165,7 +203,8 @@ impl Prompt {
 
     /// For each plane of each layer, one span around all the blocks. It is for checking the memory, not for copying.
     pub fn bounds(&self) -> Result<Vec<Spans>> {
-        let (Some(first), Some(last)) = (self.blocks.iter().min(), self.blocks.iter().max()) else {
+        let blocks = &self.blocks[self.skipped..];
+        let (Some(first), Some(last)) = (blocks.iter().min(), blocks.iter().max()) else {
             return Ok(Vec::new());
         };
         let [start, end] = [first, last].map(|block| u64::from(*block) * self.layout.block_stride);

@@ -1,6 +1,7 @@
 //! Restores and offloads a prompt in an engine's paged cache, by its keys and its block table.
 
 mod announce;
+mod boundary;
 mod layout;
 mod offload;
 mod restore;
@@ -10,22 +11,31 @@ use std::sync::Arc;
 
 pub use self::announce::OnLayer;
 use self::announce::{Announcements, Announcer};
+pub use self::boundary::Group;
 pub use self::layout::{Layout, Prompt, check_layering};
 pub use self::offload::ToRewrite;
 use self::restore::Restore;
 use self::verify::LayeredChunk;
 use super::read::{Read, Wanted};
-use super::{GET, Kv, LIST, PUT, READ_FLAGS};
-use crate::chunks::Record;
+use super::{EXISTS, GET, Kv, LIST, PUT, READ_FLAGS};
 use crate::memory::PendingBuffers;
 use crate::runtime::codes::*;
 use crate::runtime::{Error, Launch, Operation, Request, Result, Status, Submit};
 
 const RESTORE: Operation = Operation { name: "restore", flags: FERRY_FLAG_CUDA_STREAM | READ_FLAGS, ..GET };
 const OFFLOAD: Operation = Operation { name: "offload", flags: FERRY_FLAG_CUDA_STREAM, ..PUT };
+const MATCH: Operation = Operation { name: "match", flags: FERRY_FLAG_LOCAL | FERRY_FLAG_PREFETCH, ..EXISTS };
 const AWAIT_LAYER: Operation = Operation { name: "await_layer", ..LIST };
 
 impl Kv {
+    pub fn find_boundary(&self, groups: Vec<Group>, submit: Submit) -> Result<Launch> {
+        let stack = self.stack.clone();
+        self.scope.submit(MATCH, submit, 2, move |job| async move {
+            boundary::find(&stack, &job, &groups).await;
+            Ok(())
+        })
+    }
+
     pub fn restore(
         &self,
         keys: Vec<String>,
@@ -48,9 +58,9 @@ impl Kv {
                 let wanted = |(index, key): (usize, &String)| {
                     Wanted::new(key.clone(), Some(Arc::new(LayeredChunk::new(restore.clone(), index))))
                 };
-                let read = Read::new(stack, job.clone(), keys.iter().enumerate().map(wanted).collect());
-                let on_result = |index: usize, result: Result<Record>| {
-                    let mut result = result.map(|record| record.size);
+                let first = restore.prompt.first_chunk();
+                let read = Read::new(stack, job.clone(), keys.iter().enumerate().skip(first).map(wanted).collect());
+                let on_result = |index: usize, mut result: Result<u64>| {
                     match &mut result {
                         Err(error) if error.status == Status::Corrupt => {
                             to_rewrite.lock().insert(keys[index].clone(), (), 0, None)
@@ -66,9 +76,10 @@ impl Kv {
                     restore.record(index, result.is_ok());
                     job.finish(index, result);
                 };
+                (0..first).for_each(|index| on_result(index, Ok(0)));
                 tokio::select! {
                     biased;
-                    () = read.run(on_result) => Ok(()),
+                    () = read.run(|index, result| on_result(first + index, result.map(|record| record.size))) => Ok(()),
                     never = restore.give_up_failures() => never,
                 }
             }
@@ -92,9 +103,13 @@ impl Kv {
 
     pub fn offload(&self, keys: Vec<String>, prompt: Prompt, submit: Submit) -> Result<Launch> {
         prompt.check_distinct()?;
+        if prompt.unwanted(prompt.first_chunk()) != 0 {
+            return Err(Error::invalid(format!("chunk {} lacks some of its blocks", prompt.first_chunk())));
+        }
         let pending = PendingBuffers::new(&self.scope, &submit, &prompt.bounds()?)?;
         let (stack, to_rewrite) = (self.stack.clone(), self.to_rewrite.clone());
         self.scope.submit(OFFLOAD, submit, keys.len(), move |job| async move {
+            (0..prompt.first_chunk()).for_each(|index| _ = job.finish(index, Ok(0)));
             offload::offload(&stack, &job, &keys, &prompt, pending, &to_rewrite).await
         })
     }

@@ -56,7 +56,7 @@ pub async fn offload(
         prompt,
         to_rewrite,
     };
-    for first in (0..keys.len()).step_by(MOST_AT_ONCE) {
+    for first in (prompt.first_chunk()..keys.len()).step_by(MOST_AT_ONCE) {
         offload.take_turns((first..keys.len().min(first + MOST_AT_ONCE)).collect()).await?;
     }
     offload.buffers.await.map(drop)

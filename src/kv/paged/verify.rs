@@ -43,7 +43,7 @@ impl Destination for LayeredChunk {
             index: self.index,
             stored: sums.map(|sums| sums.crcs.clone()),
             is_intact,
-            writes_all: !restore.has_verified_any(self.index),
+            writes_all: !restore.has_verified_any(self.index) && restore.prompt.unwanted(self.index) == 0,
             layers: Mutex::new(vec![(0, 0); layers]),
             _counted: self.attempts.clone(),
             restore,
@@ -63,7 +63,7 @@ struct Attempt {
     /// The checksums of the layers.
     stored: Option<Vec<u32>>,
     is_intact: Option<IsIntact>,
-    /// No earlier attempt has a layer in place.
+    /// No earlier attempt has a layer in place, and the caller wants every block.
     writes_all: bool,
     /// For each layer, how many bytes are in place, and what they add to its checksum.
     layers: Mutex<Vec<(u64, u32)>>,
@@ -132,7 +132,7 @@ struct LayerWriter {
 /// What one writer has of one slice.
 struct Piece {
     range: Range<u64>,
-    /// `None` if an earlier attempt has verified this layer.
+    /// `None` if an earlier attempt has verified this layer, or the caller does not want these blocks.
     writer: Option<Box<dyn Writer>>,
     /// The running checksum before it. Its own follows from that and the one after it, so no byte is summed twice.
     before: u32,
@@ -152,9 +152,11 @@ impl Writer for LayerWriter {
             let mut piece = match self.piece.take() {
                 Some(piece) => piece,
                 None => {
-                    let range =
-                        self.left.start..self.left.end.min((self.left.start + 1).next_multiple_of(restore.slice_len));
-                    let is_needed = restore.verified(*index, self.attempt.layer_at(range.start)).is_none();
+                    let slice = self.left.start / restore.slice_len * restore.slice_len;
+                    let wanted = slice + restore.prompt.unwanted(*index)..slice + restore.slice_len;
+                    let is_wanted = self.left.start >= wanted.start;
+                    let range = self.left.start..self.left.end.min(if is_wanted { wanted.end } else { wanted.start });
+                    let is_needed = is_wanted && restore.verified(*index, self.attempt.layer_at(range.start)).is_none();
                     let writer =
                         is_needed.then(|| restore.writer(*index, range.clone()).ok_or_else(past_cutoff)).transpose()?;
                     Piece { range, writer, before: crc.value }
