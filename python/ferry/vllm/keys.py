@@ -68,7 +68,7 @@ class EngineKeys:
             raise RuntimeError("Ferry was not called by vLLM's engine core")
         # vLLM gives a handler only to its own loggers.
         logger.parent = logging.getLogger("vllm")
-        self._core, self._namespace, config = core, namespace, core.vllm_config
+        self.core, self._namespace, config = core, namespace, core.vllm_config
         # A reload changes the original, or not, depending on the executor.
         self._model = copy.copy(config.model_config)
         self._files: list[str] = []
@@ -123,7 +123,7 @@ class EngineKeys:
 
     def _reload(self, call: Callable[[], Any], path: str | None) -> Any:
         self._lose_weights()
-        config, began = self._core.vllm_config, time.time()
+        config, began = self.core.vllm_config, time.time()
         try:
             result = call()
         except BaseException:
@@ -162,7 +162,7 @@ class EngineKeys:
 
     def _reset_prefix_cache(self, call: Callable[[], Any], reset_connector: bool = False, **_: Any) -> Any:
         if (is_done := call()) and reset_connector:
-            self._has_kv = self._core.scheduler.has_unfinished_requests()
+            self._has_kv = self.core.scheduler.has_unfinished_requests()
             self._has_stale_kv = self._has_kv and not self._are_weights_known
             if not self._has_kv:
                 self.loras.on_empty_caches()

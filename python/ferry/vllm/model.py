@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 import vllm
 from vllm import envs
 from vllm.platforms import current_platform
@@ -35,7 +36,9 @@ _HARMLESS = (
 def settings(config: Any) -> dict[str, object]:
     """The workers choose their kernels, and so the order of a block's bytes, by the kind of device."""
     ignored = envs.environment_variables.keys() - envs.compile_factors().keys()
-    device = current_platform.device_name, current_platform.get_device_capability()
+    device: tuple[object, ...] = current_platform.device_name, current_platform.get_device_capability()
+    if current_platform.is_cpu():
+        device += torch.backends.cpu.get_cpu_capability(), torch.cpu._is_amx_tile_supported()
     facts = {"vllm": vllm.__version__, "device": device, "variables": variables("VLLM_", harmless=ignored)}
     return relevant({"config": config} | facts, _HARMLESS)
 

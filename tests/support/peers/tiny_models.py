@@ -1,4 +1,4 @@
-"""A tiny random Llama and LoRAs for it, as files. Each seed gives other weights."""
+"""A tiny random Llama, LoRAs for it, and hybrid models, as files. Each seed gives other weights."""
 
 import json
 import os
@@ -12,6 +12,16 @@ CONFIG = {
     **{"architectures": ["LlamaForCausalLM"], "model_type": "llama", "dtype": "bfloat16", "vocab_size": VOCABULARY},
     **{"hidden_size": WIDTH, "intermediate_size": WIDTH, "num_hidden_layers": LAYERS, "max_position_embeddings": 512},
     **{"num_attention_heads": 2, "num_key_value_heads": 2},
+}
+
+HYBRIDS = {
+    "gemma3_text": {"layer_types": ["sliding_attention", "full_attention"] * 2, "sliding_window": 200},
+    "lfm2": {"layer_types": ["conv", "full_attention"] * 2, "block_auto_adjust_ff_dim": False}
+    | {"conv_dim": WIDTH, "block_dim": WIDTH},
+    "qwen3_next": {"layer_types": ["linear_attention", "full_attention"] * 2, "num_experts": 2}
+    | {"num_experts_per_tok": 2, "moe_intermediate_size": WIDTH, "shared_expert_intermediate_size": WIDTH}
+    | {f"linear_{name}_head_dim": 128 for name in ("key", "value")}
+    | {f"linear_num_{name}_heads": 2 for name in ("key", "value")},
 }
 
 
@@ -30,6 +40,17 @@ def model(folder, seed=1):
         shapes |= {f"{layer}.mlp.{name}_proj": [WIDTH, WIDTH] for name in ("gate", "up", "down")}
     _save(folder / "model.safetensors", {f"{name}.weight": shape for name, shape in shapes.items()}, seed)
     (folder / "config.json").write_text(json.dumps(CONFIG))
+    return str(folder)
+
+
+def hybrid(folder, kind):
+    import transformers
+
+    sizes = {name: value for name, value in CONFIG.items() if name not in ("architectures", "model_type")}
+    sizes |= {"num_hidden_layers": 4, "head_dim": 64, "initializer_range": 0.1, "max_position_embeddings": 4096}
+    torch.manual_seed(1)
+    config = transformers.AutoConfig.for_model(kind, **sizes | HYBRIDS[kind])
+    transformers.AutoModelForCausalLM.from_config(config).bfloat16().save_pretrained(folder)
     return str(folder)
 
 

@@ -34,7 +34,7 @@ class Engine:
             "max_logprobs": -1,
             "gpu_memory_utilization": 0.01,
         }
-        self.llm = LLM(model, kv_transfer_config=transfer, **small | settings)
+        self.llm = LLM(model, **small | {"kv_transfer_config": transfer} | settings)
         self.core = self.llm.llm_engine.engine_core.engine_core
 
     def ask(self, lora=None):
