@@ -47,10 +47,11 @@ impl Job {
         })
     }
 
-    /// For one step of this job's work that needs flags and a cutoff of its own, and none of the caller's memory.
-    pub fn part(&self, flags: u32) -> Self {
-        let request = Arc::new(Request::new(0, 0, self.0.request.cancel.child_token()));
-        Self::new(Lease { request, flags, guard: self.0.guard.clone(), delivery: None, ..*self.0 })
+    /// For one step of this job's work, which counts as a request and uses none of the caller's memory.
+    pub fn part(&self, operation: &'static str, flags: u32, items: usize) -> Self {
+        let request = Arc::new(Request::new(items, 0, self.0.request.cancel.child_token()));
+        let (guard, submitted) = (self.0.guard.clone(), Instant::now());
+        Self::new(Lease { request, operation, flags, submitted, guard, delivery: None, ..*self.0 })
     }
 
     /// Gives the reason for which a part's work is about to be dropped.
@@ -138,7 +139,9 @@ where
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        let Some((delivery, slot)) = self.delivery.take() else { return };
+        if self.operation.is_empty() {
+            return;
+        }
         let request = self.request.clone();
         let status = request.conclude();
         let scope = self.guard.scope();
@@ -147,6 +150,7 @@ impl Drop for Lease {
             let denied = request.items.iter().filter_map(OnceLock::get).find(|item| item.status == Status::Denied);
             denied.or(request.stopped.get()).and_then(|item| item.error.as_ref()).inspect(|why| scope.warn_denied(why));
         }
+        let Some((delivery, slot)) = self.delivery.take() else { return };
         // In each case the slot is free by the time the caller learns of the completion and can submit again.
         let callback = match delivery {
             Delivery::Queue(queue) => return queue.push(request, status, slot),

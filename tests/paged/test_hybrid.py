@@ -58,6 +58,7 @@ def test_an_evicted_part_gives_the_next_boundary_down(kv):
         kv.delete([key]).check()
         found.append(Match(kv, groups).tokens)
     assert found == [128, 96, 32, 0]
+    assert 'operation="exists"' in kv.runtime.metrics()
     assert Match(kv, []).check().tokens == 0
     with pytest.raises(ferry.InvalidError, match="group 1.*chunk_tokens is 0"):
         Match(kv, [groups[0], Group([], 0)])

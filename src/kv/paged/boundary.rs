@@ -11,6 +11,7 @@ use futures_util::future::join_all;
 use tokio::time::{Instant, timeout_at};
 
 use super::layout::first_needed;
+use crate::kv::EXISTS;
 use crate::kv::read::{Read, Wanted};
 use crate::kv::stack::Stack;
 use crate::runtime::codes::{FERRY_FLAG_LOCAL, FERRY_FLAG_PREFETCH, FERRY_FLAG_PREFIX};
@@ -91,6 +92,9 @@ pub async fn find(stack: &Arc<Stack>, job: &Job, groups: &[Group]) {
 
 impl Search<'_> {
     async fn ask(&self, group: &Group, chunks: Vec<usize>, mut flags: u32) {
+        if chunks.is_empty() {
+            return;
+        }
         let deadline = self.impatient_at.filter(|at| Instant::now() < *at);
         if self.job.has_flag(FERRY_FLAG_LOCAL) || deadline != self.impatient_at {
             flags |= FERRY_FLAG_LOCAL;
@@ -99,20 +103,22 @@ impl Search<'_> {
             flags |= FERRY_FLAG_PREFETCH;
         }
         let wanted = chunks.iter().map(|chunk| Wanted::new(group.keys[*chunk].clone(), None)).collect();
-        let part = self.job.part(flags);
+        let part = self.job.part(EXISTS.name, flags, chunks.len());
         let mut read = pin!(Read::new(self.stack.clone(), part.clone(), wanted).run(|index, result| {
             let _ = group.is_there[chunks[index]].set(result.is_ok());
-            if let Err(error) = result
+            if let Err(error) = &result
                 && !matches!(error.status, Status::NotFound | Status::Cancelled)
             {
-                let _ = self.failure.set(error);
+                let _ = self.failure.set(error.clone());
             }
+            part.finish(index, result.map(|record| record.size));
         }));
         let Some((deadline, timeout)) = deadline.zip(self.job.timeout()) else { return read.await };
         if timeout_at(deadline, &mut read).await.is_err() {
             let (store, patience) = (self.stack.scope.name(), format_duration(timeout * 3 / 4));
             let late = Status::Timeout.error(format!("match on {store}: no answer within {patience}"));
-            part.stop(self.failure.get_or_init(|| late).clone());
+            part.stop(late.clone());
+            let _ = self.failure.set(late);
         }
     }
 }
