@@ -8,7 +8,7 @@ import time
 import uuid
 from pathlib import Path
 
-from cases import damage, documented, in_child, refused, run_all
+from cases import damage, documented, in_child, run_all
 from tiny_models import VOCABULARY, hybrid, lora, model
 from vllm import SamplingParams
 from vllm.lora.request import LoRARequest

@@ -40,10 +40,10 @@ def refused(cause, kind=ValueError):
     return unittest.TestCase().assertRaisesRegex(kind, cause)
 
 
-def documented(marker):
-    """The quoted JSON in docs/engines.md that follows `marker`."""
+def documented(marker, word=""):
+    """The first quoted JSON in docs/engines.md that follows `marker` and has `word` in it."""
     page = (Path(__file__).parents[3] / "docs" / "engines.md").read_text()
-    return json.loads(page.split(f"{marker} '")[1].split("'")[0])
+    return json.loads(next(text for rest in page.split(f"{marker} '")[1:] if word in (text := rest.split("'")[0])))
 
 
 def damage(folder, part_of_name):

@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 WIDTH, LAYERS, VOCABULARY, RANK = 128, 2, 512, 8
 CONFIG = {
     **{"architectures": ["LlamaForCausalLM"], "model_type": "llama", "dtype": "bfloat16", "vocab_size": VOCABULARY},
-    **{"hidden_size": WIDTH, "intermediate_size": WIDTH, "num_hidden_layers": LAYERS, "max_position_embeddings": 512},
+    **{"hidden_size": WIDTH, "intermediate_size": WIDTH, "num_hidden_layers": LAYERS, "max_position_embeddings": 4096},
     **{"num_attention_heads": 2, "num_key_value_heads": 2},
 }
 
@@ -47,7 +47,7 @@ def hybrid(folder, kind):
     import transformers
 
     sizes = {name: value for name, value in CONFIG.items() if name not in ("architectures", "model_type")}
-    sizes |= {"num_hidden_layers": 4, "head_dim": 64, "initializer_range": 0.1, "max_position_embeddings": 4096}
+    sizes |= {"num_hidden_layers": 4, "head_dim": 64, "initializer_range": 0.1}
     torch.manual_seed(1)
     config = transformers.AutoConfig.for_model(kind, **sizes | HYBRIDS[kind])
     transformers.AutoModelForCausalLM.from_config(config).bfloat16().save_pretrained(folder)
