@@ -20,7 +20,7 @@ use crate::runtime::{Error, Job, Result, Status};
 
 /// As in `ferry_paged_group`.
 pub struct Group {
-    keys: Vec<String>,
+    pub keys: Vec<String>,
     chunk_tokens: u64,
     window_tokens: u64,
     /// By chunk, once it has been asked for.

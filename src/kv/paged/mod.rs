@@ -17,7 +17,7 @@ pub use self::offload::ToRewrite;
 use self::restore::Restore;
 use self::verify::LayeredChunk;
 use super::read::{Read, Wanted};
-use super::{EXISTS, GET, Kv, LIST, PUT, READ_FLAGS};
+use super::{EXISTS, GET, Kv, LIST, MOST_QUICK_KEYS, PUT, READ_FLAGS};
 use crate::memory::PendingBuffers;
 use crate::runtime::codes::*;
 use crate::runtime::{Error, Launch, Operation, Request, Result, Status, Submit};
@@ -29,11 +29,12 @@ const AWAIT_LAYER: Operation = Operation { name: "await_layer", ..LIST };
 
 impl Kv {
     pub fn find_boundary(&self, groups: Vec<Group>, submit: Submit) -> Result<Launch> {
-        let stack = self.stack.clone();
-        self.scope.submit(MATCH, submit, 2, move |job| async move {
+        let (stack, keys) = (self.stack.clone(), groups.iter().map(|group| group.keys.len()).sum::<usize>());
+        let launch = self.scope.submit(MATCH, submit, 2, move |job| async move {
             boundary::find(&stack, &job, &groups).await;
             Ok(())
-        })
+        })?;
+        Ok(if keys <= MOST_QUICK_KEYS { self.ram_first(launch) } else { launch })
     }
 
     pub fn restore(

@@ -1,6 +1,8 @@
 """The scheduler's hold on the blocks that workers are saving, so that vLLM gives them to no other request."""
 
+import sys
 import time
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from vllm.v1.request import RequestStatus
@@ -21,7 +23,8 @@ class _Save(NamedTuple):
 class Saves:
     def __init__(self, pool: Any):
         self._pool = pool
-        self._unsent: list[Job] = []
+        #: Each with the number of the latest load whose blocks it may be computed from.
+        self._unsent: list[tuple[Job, int]] = []
         self._running: dict[int, _Save] = {}
         #: Some request could not get its blocks in this step.
         self.are_in_the_way = False
@@ -35,15 +38,16 @@ class Saves:
         # So that vLLM evicts a prompt's tail before its head.
         self._pool.free_blocks(reversed(blocks))
 
-    def start(self, request: Any, job: Job, held: list[Any] | None = None) -> None:
+    def start(self, request: Any, job: Job, held: list[Any] | None = None, after_load: int = 0) -> None:
         self._running[job.number] = _Save(request, held or self.hold(job), time.monotonic())
-        self._unsent.append(job)
+        self._unsent.append((job, after_load))
 
     def finish(self, number: int) -> None:
         if save := self._running.pop(number, None):
             self.release(save.blocks)
 
     def finish_all(self) -> None:
+        self._unsent.clear()
         for number in list(self._running):
             self.finish(number)
 
@@ -55,12 +59,20 @@ class Saves:
         self.are_in_the_way = True
         return bool(self._sole_holders())
 
-    def take_unsent(self) -> list[Job]:
-        unsent, self._unsent = self._unsent, []
-        return unsent
+    def take_unsent(self, loads: Iterable[int]) -> list[Job]:
+        """Those that come after none of these unfinished loads."""
+        oldest, unsent = min(loads, default=sys.maxsize), self._unsent
+        self._unsent = [(job, load) for job, load in unsent if load >= oldest]
+        return [job for job, load in unsent if load < oldest]
 
-    def add_to(self, plan: Plan) -> None:
-        plan.saves = self.take_unsent()
+    def drop_after(self, failed_load: int) -> None:
+        for job, load in self._unsent:
+            if load >= failed_load:
+                self.finish(job.number)
+        self._unsent = [(job, load) for job, load in self._unsent if load < failed_load]
+
+    def add_to(self, plan: Plan, loads: Iterable[int]) -> None:
+        plan.saves = self.take_unsent(loads)
         if self.are_in_the_way:
             long_ago = time.monotonic() - _PATIENCE_SECONDS
             plan.cancels += (number for number in self._sole_holders() if self._running[number].began < long_ago)

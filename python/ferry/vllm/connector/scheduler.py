@@ -41,7 +41,7 @@ class _Prompt:
     branch: int = 0
     #: Where its windows and states are yet to be saved, in order.
     stops: list[int] = field(default_factory=list)
-    #: How far its full-attention groups are saved. The first save starts at 0, to refresh and mend the head.
+    #: How far its full-attention groups are saved. A save from 0 refreshes and mends what vLLM had itself.
     saved: int = 0
     #: The latest boundary among its generated tokens, and the save of its windows and states, which awaits the end.
     tail_at: int = 0
@@ -53,6 +53,8 @@ class _Prompt:
 class _Load(NamedTuple):
     prompt: _Prompt
     start: int
+    end: int
+    #: If it is layer-wise, those that hold its tokens or are computed from them.
     blocks: set[int]
 
 
@@ -112,7 +114,7 @@ class Scheduler:
             blocks[: kept // group.entry_tokens] = [NO_BLOCK] * (kept // group.entry_tokens)
             chunks.append(Chunks(group.number, keys[: -((lookup.start - end) // group.chunk_tokens)], blocks))
         unverified = self._blocks(prompt, self.groups[0], prompt.local, sys.maxsize) if self.groups.is_layerwise else ()
-        self._loads[prompt.admitted] = _Load(prompt, lookup.start, set(unverified))
+        self._loads[prompt.admitted] = _Load(prompt, lookup.start, end, set(unverified))
         self._plan.loads.append(Job(prompt.admitted, request.request_id, chunks))
 
     def plan(self, output: Any) -> Plan:
@@ -130,7 +132,7 @@ class Scheduler:
                     self._save_windows(prompt, end)
         plan, self._plan = self._plan, Plan()
         plan.is_idle = not output.num_scheduled_tokens
-        self.saves.add_to(plan)
+        self.saves.add_to(plan, self._loads)
         return plan
 
     def take(self, report: Report) -> None:
@@ -144,6 +146,8 @@ class Scheduler:
                 self._looked_up(prompt, result.job, tokens, min(each.branch for each in results))
             elif (load := self._loads.pop(result.job, None)) and tokens:
                 self._failed(load, result.job, min(tokens))
+            elif load and load.start == 0:
+                load.prompt.saved = max(load.prompt.saved, load.end)
             self.saves.finish(result.job)
 
     def end(self, request: Any) -> None:
@@ -187,17 +191,20 @@ class Scheduler:
         load.prompt.request.has_failed_kv_load = self.groups.is_layerwise
         if self.groups.is_layerwise:
             self._manager.evict_blocks(load.blocks)
+            self.saves.drop_after(number)
             for prompt in self._prompts.values():
                 if prompt.admitted > number:
+                    # It may share blocks that have yet to be computed again.
                     prompt.saved = sys.maxsize
+                elif prompt is load.prompt and prompt.saved != sys.maxsize:
+                    prompt.saved = 0
 
     def _save_full(self, prompt: _Prompt, end: int) -> None:
-        if self.groups.is_layerwise and any(number <= prompt.admitted for number in self._loads):
-            return
         end = self._boundary(prompt, end)
         if end > prompt.saved and prompt.keys.is_ready():
             if job := self._save_job(prompt, self.groups.full, end, prompt.saved):
-                self.saves.start(prompt.request, job)
+                # What is computed while a layer-wise load runs is good only once that has succeeded on every rank.
+                self.saves.start(prompt.request, job, after_load=prompt.admitted if self.groups.is_layerwise else 0)
             prompt.saved = end
 
     def _save_windows(self, prompt: _Prompt, end: int) -> None:
@@ -243,7 +250,9 @@ class Scheduler:
         for prompt in self._prompts.values():
             self._save_tail(prompt)
         if self.saves.is_busy():
-            self.keys.core.model_executor.collective_rpc(worker.finish_saves, args=(self.saves.take_unsent(),))
+            self.keys.core.model_executor.collective_rpc(
+                worker.finish_saves, args=(self.saves.take_unsent(self._loads),)
+            )
             self.saves.finish_all()
         return call()
 
