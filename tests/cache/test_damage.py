@@ -1,7 +1,7 @@
 """Damage gives misses or CORRUPT, and the cache heals."""
 
-import os
 import itertools
+import os
 import random
 import re
 import shutil
