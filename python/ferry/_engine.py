@@ -3,9 +3,11 @@
 import contextlib
 import functools
 import inspect
+import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+from ._convert import Duration, seconds
 from .errors import FerryError, Status
 from .kv import Kv
 from .request import Request
@@ -13,6 +15,16 @@ from .runtime import Runtime, logger
 
 _ANSWERS = (Status.OK, Status.NOT_FOUND, Status.CANCELLED)
 _FLUSH_SECONDS = 10
+
+
+def _name_ferry(record: logging.LogRecord) -> bool:
+    """The engines' formats leave out the logger's name."""
+    if "Ferry" not in str(record.msg):
+        record.msg = f"Ferry: {record.msg}"
+    return True
+
+
+logger.addFilter(_name_ferry)
 
 
 @contextlib.contextmanager
@@ -42,16 +54,24 @@ def intercept(owner: object, name: str, hook: Callable[..., Any]) -> None:
 class EngineCache:
     """A Kv on which every failure is a miss. The first of each run of failures is logged."""
 
-    def __init__(self, url: str, runtime: Mapping[str, object] | None = None, **options: Any):
+    def __init__(
+        self, url: str, runtime: Mapping[str, object] | None = None, lookup_timeout: Duration = "500ms", **options: Any
+    ):
+        #: In seconds. A request waits for its lookup even if that finds nothing, so it must cost less than a prefill.
+        self.lookup_timeout = seconds("lookup_timeout", lookup_timeout)
         self.kv = Kv(url, runtime=Runtime(**runtime or {}), **options)
         self._is_failing = False
 
-    def submit(self, call: Callable[..., Request], items: list[Any], **flags: bool) -> "Batch":
+    def submit(self, call: Callable[..., Request], items: list[Any], **flags: Any) -> "Batch":
         try:
             return Batch(self, call(items, **flags), len(items))
         except FerryError as error:
             self.report(str(error))
             return Batch(self, None, len(items), str(error))
+
+    def look_up(self, keys: list[str], **flags: bool) -> "Batch":
+        """At the deadline, what has been found so far stands."""
+        return self.submit(self.kv.exists, keys, timeout=self.lookup_timeout, **flags)
 
     def report(self, error: str) -> None:
         if error and not self._is_failing:

@@ -63,13 +63,29 @@ class Prometheus(Server):
         return [rule for group in self.ask("rules")["groups"] for rule in group["rules"]]
 
 
+def as_in_an_engine(runtime):
+    """What /metrics shows once the adapters have carried a runtime's metrics there."""
+    import prometheus_client
+
+    from ferry import _metrics
+
+    def text():
+        _metrics.record(json.loads(json.dumps(changes.take())), {"model_name": "llama", "engine": "0"})
+        return prometheus_client.generate_latest().decode()
+
+    changes = _metrics.Changes(runtime)
+    return text
+
+
 @pytest.fixture
-def prometheus(runtime, tmp_path):
+def prometheus(request, runtime, tmp_path):
+    text = as_in_an_engine(runtime) if getattr(request, "param", None) else runtime.metrics
+
     class Metrics(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
             self.send_response(200)
             self.end_headers()
-            self.wfile.write(runtime.metrics().encode())
+            self.wfile.write(text().encode())
 
     with http.server.HTTPServer(("127.0.0.1", 0), Metrics) as target:
         threading.Thread(target=target.serve_forever, daemon=True).start()
@@ -145,7 +161,12 @@ def test_the_queries_use_only_names_and_values_that_a_runtime_exposes(runtime, s
             assert name in exposed and used | grouped - {"job", *VARIABLES} <= exposed[name], query
 
 
-@pytest.mark.parametrize("options", [{}, {"label": "llama"}], ids=["unlabelled", "labelled"])
+@pytest.mark.parametrize(
+    ("options", "prometheus"),
+    [({}, False), ({"label": "llama"}, False), ({}, True)],
+    ids=["unlabelled", "labelled", "in an engine"],
+    indirect=["prometheus"],
+)
 def test_every_panel_has_data(runtime, prometheus, tmp_path, options):
     workload = Workload(runtime, tmp_path, **options)
     repeat(prometheus, workload.work, workload.fail)

@@ -4,6 +4,7 @@ import torch
 from sglang.srt import runtime_context
 from sglang.srt.mem_cache import device_pool_info as info
 from sglang.srt.mem_cache.hicache_storage import HiCacheStorageConfig
+from sglang.srt.mem_cache.pool_host.mamba import MambaPoolHost
 from sglang.srt.mem_cache.pool_host.mha import MHATokenToKVPoolHost
 from sglang.srt.mem_cache.pool_host.mla import MLATokenToKVPoolHost
 from sglang.srt.mem_cache.storage.backend_factory import StorageBackendFactory
@@ -48,17 +49,31 @@ def pool(layout, is_mla=False, dtype=torch.bfloat16, layers=3, heads=2, width=64
     return MHATokenToKVPoolHost(device, 2, 0, PAGE, layout, **sizes)
 
 
-def backend(name, extra, host_pool, **changes):
+def states(has_side_states=False):
+    """The host pool of recurrent layers, filled at random."""
+    sides = (torch.zeros(8, 6, dtype=torch.float64),) * has_side_states
+    conv = (torch.zeros(2, 8, 16, 3, dtype=torch.bfloat16),)
+    device = info.MambaStateBufferInfo(temporal=torch.zeros(2, 8, 4, 8), conv=conv, extra_checkpoint_buffers=sides)
+    made = MambaPoolHost(device, 2, 0, device_capacity=8, pin_memory=False, layout="page_first")
+    for buffer in made.temporal_buffer, *made.conv_buffer, *made.slot_state_buffers:
+        buffer.normal_()
+    return made
+
+
+def backend(name, extra, host_pool, others=None, **changes):
     ranks = {"tp_rank": 0, "tp_size": 2, "pp_rank": 0, "pp_size": 1, "attn_cp_rank": 0, "attn_cp_size": 1}
     config = HiCacheStorageConfig(
         is_mla_model=isinstance(host_pool, MLATokenToKVPoolHost),
-        enable_storage_metrics=False,
         is_page_first_layout=host_pool.layout == "page_first",
         extra_config=extra,
-        **ranks | {"model_name": runtime_context.get_serving().served_model_name} | changes,
+        **ranks
+        | {"model_name": runtime_context.get_serving().served_model_name, "enable_storage_metrics": False}
+        | changes,
     )
     made = StorageBackendFactory.create_backend(name, config, host_pool)
     made.register_mem_pool_host(host_pool)
+    for pool_name, each in ({"kv": host_pool} | others if others else {}).items():
+        made.register_mem_host_pool_v2(each, pool_name)
     return made
 
 
