@@ -48,7 +48,7 @@ def retrained(weights):
 @contextlib.contextmanager
 def serve(model, bucket, env):
     port = free_port()
-    tier = {"type": "FerryTier", "module_path": "ferry.vllm.tier", "url": f"s3://{bucket}/kv", "timeout": "5s"}
+    tier = {"type": "FerryTier", "module_path": "ferry.vllm.tier", "url": f"s3://{bucket}/kv", "lookup_timeout": "5s"}
     extra = {"spec_name": "CopyingSpec", "spec_module_path": "vllm_on_cpu", "cpu_bytes_to_use": 256 << 20}
     transfer = {"kv_connector": "OffloadingConnector", "kv_role": "kv_both"}
     transfer["kv_connector_extra_config"] = extra | {"secondary_tiers": [tier]}

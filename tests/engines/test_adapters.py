@@ -10,13 +10,15 @@ from support import engines
 
 pytestmark = pytest.mark.engines
 
-SCRIPTS = {engine: Path(__file__).with_name(f"{engine}_cases.py") for engine in ("vllm", "vllm_cpu", "sglang")}
+#: By script.
+ENGINES = {"vllm": "vllm", "vllm_cpu": "vllm_cpu", "vllm_server": "vllm_cpu", "sglang": "sglang"}
+SCRIPTS = {engine: Path(__file__).with_name(f"{engine}_cases.py") for engine in ENGINES}
 CASES = [(engine, case) for engine in SCRIPTS for case in re.findall(r"def (case_\w+)", SCRIPTS[engine].read_text())]
 
 
 @functools.cache
 def failures(engine):
-    return engines.run_script(engine, SCRIPTS[engine], under=engines.OWN_SHM)
+    return engines.run_script(ENGINES[engine], SCRIPTS[engine], under=engines.OWN_SHM)
 
 
 @pytest.mark.parametrize(("engine", "case"), CASES)

@@ -31,7 +31,11 @@ KEYS, CHUNKS = prompt(8), np.random.default_rng(1).integers(0, 256, (8, 1 << 16)
 
 def tier(url, **options):
     [shown] = documented("--kv-transfer-config")["kv_connector_extra_config"]["secondary_tiers"]
-    return {name: shown[name] for name in ("type", "module_path")} | {"url": url, "timeout": "60s"} | options
+    return (
+        {name: shown[name] for name in ("type", "module_path")}
+        | {"url": url, "timeout": "60s", "lookup_timeout": "60s"}
+        | options
+    )
 
 
 def stored(config, count=8, **deployment):
@@ -258,9 +262,29 @@ def case_a_dead_or_hung_store_is_a_miss(_):
     with socket.create_server(("127.0.0.1", 0)) as hung, socket.socket() as dead:
         dead.bind(("127.0.0.1", 0))
         for each in hung, dead:
-            config = tier(f"valkey://127.0.0.1:{each.getsockname()[1]}", timeout="300ms")
+            config = tier(f"valkey://127.0.0.1:{each.getsockname()[1]}", timeout="300ms", lookup_timeout=0.3)
             stored(config)
             assert loaded(config) == 0
+
+
+def case_a_lookup_gives_up_long_before_a_load_would(_):
+    with socket.create_server(("127.0.0.1", 0)) as hung:
+        config = tier(f"valkey://127.0.0.1:{hung.getsockname()[1]}")
+        del config["lookup_timeout"]
+        with Engine(config) as engine, unittest.TestCase().assertLogs("ferry", "WARNING") as log:
+            assert len(engine.load(KEYS)) == 0
+    assert re.search(r"Ferry: .*\b500 ?ms", "".join(log.output)), log.output
+
+
+def case_a_conversation_that_vllm_serves_keeps_its_start_in_a_small_cache(folder):
+    config = tier(f"cache://{folder}/c", max_bytes=12 << 16)
+    with Engine(config) as engine:
+        for turn in range(1, 5):
+            engine.store(prompt(4, f"other {turn}"), CHUNKS)
+            engine.store(KEYS[: 2 * turn], CHUNKS)
+        [ours] = engine.manager.secondary_tiers
+        assert 'operation="put",service="kv",status="OK"} 24' in ours._cache.kv.runtime.metrics()
+    assert loaded(config) == 8
 
 
 def case_a_reset_and_a_shutdown_wait_for_stores(folder):

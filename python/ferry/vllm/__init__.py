@@ -1,8 +1,13 @@
 """Ferry in vLLM: `tier` for its offloading connector, and `loader` for its weights."""
 
 import contextlib
+import logging
 
 from .._engine import fitting
+from ..runtime import logger
+
+# vLLM gives a handler only to its own loggers.
+logger.parent = logging.getLogger("vllm")
 
 
 def fitting_vllm() -> contextlib.AbstractContextManager[None]:

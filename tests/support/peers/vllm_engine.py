@@ -26,7 +26,9 @@ class Engine:
         tier = {"type": "FerryTier", "module_path": "ferry.vllm.tier", "url": f"file://{store}", "namespace": namespace}
         extra = {"spec_name": "CopyingSpec", "spec_module_path": "vllm_on_cpu", "cpu_bytes_to_use": 16 << 20}
         transfer = {"kv_connector": "OffloadingConnector", "kv_role": "kv_both"}
-        transfer["kv_connector_extra_config"] = extra | {"secondary_tiers": [tier | {"timeout": "60s"}]}
+        transfer["kv_connector_extra_config"] = extra | {
+            "secondary_tiers": [tier | {"timeout": "60s", "lookup_timeout": "60s"}]
+        }
         small = {"max_model_len": 512, "max_num_seqs": 1, "block_size": BLOCK, "kv_cache_memory_bytes": 16 << 20}
         small |= {
             "enforce_eager": True,
