@@ -65,13 +65,7 @@ class EngineKeys:
     def __init__(self, namespace: str, layout: Mapping[str, object]):
         if (core := from_callers(EngineCore)) is None:
             raise RuntimeError("Ferry was not called by vLLM's engine core")
-<<<<<<< HEAD
-        # vLLM gives a handler only to its own loggers.
-        logger.parent = logging.getLogger("vllm")
         self.core, self._namespace, config = core, namespace, core.vllm_config
-=======
-        self._core, self._namespace, config = core, namespace, core.vllm_config
->>>>>>> 6850487 (w)
         # A reload changes the original, or not, depending on the executor.
         self._model = copy.copy(config.model_config)
         self._files: list[str] = []
