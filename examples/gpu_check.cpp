@@ -53,6 +53,7 @@ int main(int argc, char **argv) {
   CASE(a_ram_cache_with_every_gpu);
   CASE(a_context_that_is_destroyed_first);
   CASE(thousands_of_scattered_pages);
+  CASE(scattered_pages_by_the_copy_kernel);
   CASE(one_item_on_the_host_and_every_gpu);
   CASE(many_requests_at_once);
   CASE(nothing_is_written_after_a_cancel_completes);

@@ -88,9 +88,8 @@ inline void a_context_that_is_destroyed_first() {
   }
 }
 
-inline void thousands_of_scattered_pages() {
-  constexpr size_t page = 2 * KiB;
-  std::vector<size_t> table(4096);
+static void scatter_and_gather(const ferry::Kv &kv, size_t page, size_t count) {
+  std::vector<size_t> table(count);
   std::iota(table.begin(), table.end(), 0);
   std::shuffle(table.begin(), table.end(), std::mt19937());
   Memory cache(table.size() * page);
@@ -98,13 +97,23 @@ inline void thousands_of_scattered_pages() {
   std::vector<ferry::Span> pages;
   for (size_t index : table) pages.push_back(ferry::cuda(cache.start + index * page, page));
 
-  const ferry::Kv kv = open();
   kv.put({{"in", {span(data)}}}).check();
   kv.get({{"in", pages}}).check();
   const std::string held = peek(cache.start, cache.size);
   for (size_t i = 0; i < table.size(); i++) EXPECT(held.compare(table[i] * page, page, data, i * page, page) == 0);
   kv.put({{"out", pages}}).check();
   EXPECT(read(kv, "out", data.size()) == data);
+}
+
+inline void thousands_of_scattered_pages() { scatter_and_gather(open(), 2 * KiB, 4096); }
+
+inline void scattered_pages_by_the_copy_kernel() {
+  const ferry::Runtime runtime({"cuda_kernel=true"});
+  const RamCache cache(runtime, 16 * MiB);
+  for (size_t page : {size_t{16}, size_t{528}, 4 * KiB}) {
+    scatter_and_gather(ferry::Kv(runtime, "mem://gpu-kernel"), page, 500);
+    scatter_and_gather(cache.kv, page, 500);
+  }
 }
 
 inline void one_item_on_the_host_and_every_gpu() {

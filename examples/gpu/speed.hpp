@@ -65,7 +65,7 @@ inline void measure(size_t chunks) {
     const auto batch = items(memory, piece);
     const std::string shape = piece == chunk ? "32 MiB chunks" : std::to_string(piece / KiB) + " KiB pages";
     const auto report = [&](const char *operation, double rate, const char *direction, double plain) {
-      const double percent = 100 * rate / plain, target = piece == chunk ? 85 : 60;
+      const double percent = 100 * rate / plain, target = piece == chunk ? 85 : 70;
       std::printf("%-9s %s, %-14s %7.2f GiB/s  %3.0f%% of %s, target %.0f%%: %s\n", store, operation, shape.c_str(),
                   rate, percent, direction, target, percent >= target ? "met" : "missed");
     };
@@ -77,8 +77,12 @@ inline void measure(size_t chunks) {
   };
   for (size_t piece : {chunk, 32 * KiB}) both_ways("mem://", ferry::Kv(runtime, "mem://gpu-speed"), piece);
   // A put holds its new pages beside the old ones.
-  const RamCache cache(runtime, 2 * memory.size);
-  for (size_t piece : {chunk, 32 * KiB, 8 * KiB}) both_ways("RAM tier", cache.kv, piece);
+  {
+    const RamCache cache(runtime, 2 * memory.size);
+    for (size_t piece : {chunk, 32 * KiB, 4 * KiB}) both_ways("RAM tier", cache.kv, piece);
+  }
+  const RamCache cache(ferry::Runtime({"io_threads=" + std::to_string(threads), "cuda_kernel=true"}), 2 * memory.size);
+  both_ways("by kernel", cache.kv, 4 * KiB);
   std::printf("RAM tier copies were %s\n\n", direct_bytes(runtime) > 0 ? "direct" : "staged; FERRY_LOG=warn says why");
 }
 

@@ -15,8 +15,8 @@ impl Owner {
     pub fn of(name: &str) -> Option<Self> {
         match name {
             "io_threads" | "callback_threads" | "file_threads" | "max_requests" | "max_descriptors"
-            | "memory_budget" | "pinned_pool" | "cuda_batch" | "host_copy_budget" | "bulk_rate" | "copy"
-            | "receive" => Some(Self::Runtime),
+            | "memory_budget" | "pinned_pool" | "cuda_batch" | "cuda_kernel" | "host_copy_budget" | "bulk_rate"
+            | "copy" | "receive" => Some(Self::Runtime),
             "require_checksum"
             | "size_cache_entries"
             | "hit_ttl"

@@ -7,7 +7,8 @@ function(add_standin name cuda_major)
       ${FERRY_TEST_PYTHON} ${CMAKE_CURRENT_SOURCE_DIR}/headers.py ${cuda_major}
     OUTPUT_VARIABLE headers OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
   set(target standin_${name})
-  add_library(${target} SHARED standin/contexts.c standin/control.c standin/memory.c standin/streams.c)
+  add_library(${target} SHARED standin/contexts.c standin/control.c standin/memory.c standin/ptx.c
+    standin/streams.c)
   target_include_directories(${target} SYSTEM PRIVATE ${headers})
   target_compile_definitions(${target} PRIVATE ${ARGN})
   target_link_libraries(${target} PRIVATE Threads::Threads)

@@ -38,11 +38,11 @@ def test_the_bundle_runs_from_any_folder_and_compares_each_shape_with_a_plain_co
     assert len(re.findall("^No (PyTorch|GPU) to check", done.stdout, re.MULTILINE)) == 2
 
     rows = re.findall(r"^(.+?) +(get|put), (\d+ \w+) .* \d+% of (\w+), target (\d+)%", done.stdout, re.MULTILINE)
-    shapes = [("32 MiB", "85"), ("32 KiB", "60"), ("8 KiB", "60")]
+    shapes = [("32 MiB", "85"), ("32 KiB", "70"), ("4 KiB", "70")]
     assert rows == [
         (store, operation, shape, direction, target)
-        for store, count in [("mem://", 2), ("RAM tier", 3)]
-        for shape, target in shapes[:count]
+        for store, own in [("mem://", shapes[:2]), ("RAM tier", shapes), ("by kernel", shapes[2:])]
+        for shape, target in own
         for operation, direction in [("put", "DtoH"), ("get", "HtoD")]
     ]
 

@@ -101,6 +101,22 @@ def test_batches_are_limited_and_can_be_turned_off(mem_store, options, most):
     assert cache.read()[::2] == data
 
 
+@pytest.mark.parametrize(
+    ("capability", "options", "batched"), [(9, {}, 1), (10, {}, 0), (12, {}, 0), (12, {"cuda_batch": 64}, 1)]
+)
+def test_batches_are_off_on_blackwell_and_only_the_hosts_bytes_are_read_ahead(mem_store, capability, options, batched):
+    memory, moved = DeviceMemory(noise(KIB)), cuda.counts("batched copies", "unordered copies")
+    cuda.driver().standin_capability(capability)
+    try:
+        with Runtime(**options) as runtime, Kv(runtime, mem_store.url) as kv:
+            kv.put({"key": memory.span()}).ok()
+            assert moved() == [batched, 0]
+            kv.get({"key": memory.span()}).ok()
+    finally:
+        cuda.driver().standin_capability(9)
+    assert moved() == [2 * batched, batched]
+
+
 @pytest.mark.parametrize(("size", "overlapped"), [(128 * KIB, 1), (128 * KIB + 1, 0)])
 def test_even_one_copy_is_a_batch_and_a_short_one_prefers_to_overlap_with_compute(kv, size, overlapped):
     memory = DeviceMemory(size)

@@ -49,6 +49,7 @@ ffi.cdef("""
     int cuLaunchHostFunc(handle, void (*)(void *), void *);
     void standin_delay(uint64_t);
     void standin_pause(int);
+    void standin_capability(int);
     void standin_fail(const char *, int, int, int);
     void standin_stall(const char *, int);
     void standin_kill(handle, int);

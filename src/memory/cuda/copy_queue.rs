@@ -27,8 +27,9 @@ const BATCH_BYTES: u64 = 16 * SLOT;
 #[derive(Clone, Copy)]
 pub struct Settings {
     pub pool_size: u64,
-    /// Copies in one driver call, or 0 to use the older calls.
-    pub max_batch: usize,
+    /// Copies in one driver call, or 0 to use the older calls. `None` leaves it to the device's kind.
+    pub max_batch: Option<usize>,
+    pub has_kernel: bool,
 }
 
 /// The pinned memory that a transfer reads or writes.
@@ -70,7 +71,7 @@ struct Queue {
 
 pub struct CopyQueue {
     pub context: Context,
-    max_batch: usize,
+    settings: Settings,
     queue: Mutex<Queue>,
     wake: Condvar,
     /// Held while memory is pinned or unpinned, so that a context takes one helper thread at most.
@@ -91,7 +92,7 @@ impl CopyQueue {
         };
         Self {
             context,
-            max_batch: settings.max_batch,
+            settings,
             queue: Mutex::default(),
             wake: Condvar::new(),
             pinning: Arc::default(),
@@ -221,12 +222,12 @@ impl CopyQueue {
         let entered = self.context.enter()?;
         let stream = match stream {
             Some(stream) => stream,
-            None => stream.insert(Stream::new(&entered, self.witness().clone(), self.max_batch)?),
+            None => stream.insert(Stream::new(&entered, self.witness().clone(), self.settings)?),
         };
         let segments: Vec<_> = batch.iter().flat_map(|transfer| &transfer.segments).collect();
         // SAFETY: each transfer holds its host side and its lease, and outlives the drain below.
         let outcomes = unsafe {
-            if stream.copy_in_batches(direction, &segments) {
+            if stream.copy_together(direction, segments) {
                 vec![Ok(()); batch.len()]
             } else {
                 // Also after a refused batch, so that one request's bad span does not fail its neighbours.

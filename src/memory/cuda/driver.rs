@@ -7,8 +7,8 @@ use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::sync::OnceLock;
 
 use cudarc::driver::sys::{
-    CUcontext, CUdevice, CUdevice_attribute, CUdeviceptr, CUevent, CUmemcpyAttributes, CUpointer_attribute, CUresult,
-    CUstream,
+    CUcontext, CUdevice, CUdevice_attribute, CUdeviceptr, CUevent, CUfunction, CUmemcpyAttributes, CUmodule,
+    CUpointer_attribute, CUresult, CUstream,
 };
 
 use crate::runtime::{Error, Result, Status};
@@ -89,6 +89,13 @@ functions! {
         cuEventQuery(CUevent);
         cuEventRecord(CUevent, CUstream);
         cuEventSynchronize(CUevent);
+        cuModuleLoadData(*mut CUmodule, *const c_void);
+        cuModuleGetFunction(*mut CUfunction, CUmodule, *const c_char);
+        cuModuleUnload(CUmodule);
+        cuLaunchKernel(
+            CUfunction, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, CUstream, *mut *mut c_void,
+            *mut *mut c_void
+        );
     }
     optional {
         cuMemcpyBatchAsync(

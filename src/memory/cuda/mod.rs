@@ -6,6 +6,7 @@ mod context;
 mod copy_queue;
 mod driver;
 mod host_copy;
+mod kernel;
 mod order;
 mod pinned;
 mod pointer;
@@ -40,7 +41,12 @@ pub fn set_up(runtime: &Shared, options: &mut Options) -> Result<()> {
     let settings = Settings {
         pool_size: options.size("pinned_pool", 64 * MIB, 256 * KIB..=TIB)?,
         // Some drivers crash on tens of thousands.
-        max_batch: options.count("cuda_batch", 4096, 0..=32768)?,
+        max_batch: options.typed("cuda_batch", None, &"auto", "auto, or a number up to 32768", |text| match text {
+            "auto" => Some(None),
+            _ => text.parse().ok().filter(|count| *count <= 32768).map(Some),
+        })?,
+        // A faulty kernel would poison the host's context, and this one has yet to run on hardware.
+        has_kernel: options.flag("cuda_kernel", false)?,
     };
     let host_copy_size = options.size("host_copy_budget", 512 * MIB, 0..=TIB)?;
     runtime.attachment(|| Cuda {

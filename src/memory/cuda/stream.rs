@@ -5,19 +5,26 @@ use std::mem::ManuallyDrop;
 use std::ptr::null_mut;
 use std::sync::Arc;
 
-use cudarc::driver::sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM;
+use cudarc::driver::sys::CUdevice_attribute::{
+    CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
+};
 use cudarc::driver::sys::CUmemcpyFlags::{CU_MEMCPY_FLAG_DEFAULT, CU_MEMCPY_FLAG_PREFER_OVERLAP_WITH_COMPUTE};
 use cudarc::driver::sys::{
     CUmemLocation, CUmemLocationType, CUmemcpyAttributes, CUmemcpySrcAccessOrder, CUstream, CUstream_flags,
 };
 
 use super::context::{Context, Entered, Event};
+use super::copy_queue::Settings;
 use super::driver::call;
+use super::kernel::Kernel;
 use super::witness::ContextWitness;
 use crate::runtime::Result;
 
 /// Copies up to this size are asked to stay off the multiprocessors. cuDF measured that longer ones are slower so.
 const LONGEST_OVERLAPPED: usize = 128 << 10;
+const DEFAULT_BATCH: usize = 4096;
+/// The compute capability of Blackwell, on which batches have been reported to hang.
+const FIRST_UNBATCHED: i32 = 10;
 
 #[derive(Clone, Copy)]
 pub enum Direction {
@@ -40,18 +47,25 @@ pub struct Stream {
     event: ManuallyDrop<Event>,
     /// 0 if it must not batch.
     max_batch: usize,
+    kernel: Option<Kernel>,
     witness: Arc<ContextWitness>,
 }
 
 impl Stream {
-    pub fn new(entered: &Entered, witness: Arc<ContextWitness>, max_batch: usize) -> Result<Self> {
+    pub fn new(entered: &Entered, witness: Arc<ContextWitness>, settings: Settings) -> Result<Self> {
         let (context, event, mut raw) = (entered.context, Event::new(entered)?, null_mut());
         // A batch takes registered addresses for the device's own. Where they differ, as in WSL, it kills the context.
         let same_addresses = entered.device_attribute(CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM)?;
-        let max_batch = if same_addresses == 0 { 0 } else { max_batch };
+        let may_batch = entered.device_attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)? < FIRST_UNBATCHED;
+        let has_call = context.driver.cuMemcpyBatchAsync.is_some() || context.driver.cuMemcpyBatchAsync_v2.is_some();
+        let max_batch =
+            settings.max_batch.or(may_batch.then_some(DEFAULT_BATCH)).filter(|_| has_call && same_addresses != 0);
+        let load = || Kernel::load(entered, &witness).inspect_err(|error| log::warn!("no copy kernel: {error}")).ok();
+        let (max_batch, kernel) =
+            (max_batch.unwrap_or(0), (settings.has_kernel && same_addresses != 0).then(load).flatten());
         // SAFETY: the output is writable. The flag keeps it from waiting for the caller's default stream.
         unsafe { call!(context.driver, cuStreamCreate(&mut raw, CUstream_flags::CU_STREAM_NON_BLOCKING as c_uint)) }?;
-        Ok(Self { context, raw, event: ManuallyDrop::new(event), max_batch, witness })
+        Ok(Self { context, raw, event: ManuallyDrop::new(event), max_batch, kernel, witness })
     }
 
     /// Queues a copy.
@@ -69,14 +83,22 @@ impl Stream {
         }
     }
 
-    /// Queues the copies in batches: even one, since the older call can synchronise the device. False if the driver
-    /// cannot or will not.
+    /// Queues the small copies as a kernel, and the others in batches: even one, since the older call can synchronise
+    /// the device. False if they are to be queued one by one.
     ///
     /// # Safety
-    /// As for `copy`, whatever the result.
-    pub unsafe fn copy_in_batches(&self, direction: Direction, segments: &[&Segment]) -> bool {
+    /// As for `copy`, whatever the result. Each call must be followed by `drain`.
+    pub unsafe fn copy_together(&self, direction: Direction, mut segments: Vec<&Segment>) -> bool {
         // SAFETY: the caller's promise.
-        self.max_batch > 0 && segments.chunks(self.max_batch).all(|some| unsafe { self.copy_batch(direction, some) })
+        unsafe {
+            if let Some(kernel) = &self.kernel {
+                segments = kernel.copy(self.raw, direction, segments);
+            }
+            match self.max_batch {
+                0 => self.kernel.is_some() && segments.iter().all(|one| self.copy(direction, one).is_ok()),
+                most => segments.chunks(most).all(|some| self.copy_batch(direction, some)),
+            }
+        }
     }
 
     unsafe fn copy_batch(&self, direction: Direction, segments: &[&Segment]) -> bool {
@@ -90,7 +112,11 @@ impl Stream {
         let no_hint = CUmemLocation { type_: CUmemLocationType::CU_MEM_LOCATION_TYPE_INVALID, id: 0 };
         let are_short = lens.iter().all(|len| *len <= LONGEST_OVERLAPPED);
         let mut how = CUmemcpyAttributes {
-            srcAccessOrder: CUmemcpySrcAccessOrder::CU_MEMCPY_SRC_ACCESS_ORDER_STREAM,
+            // The host's bytes are ready, so the device may read ahead.
+            srcAccessOrder: match direction {
+                Direction::ToDevice => CUmemcpySrcAccessOrder::CU_MEMCPY_SRC_ACCESS_ORDER_ANY,
+                Direction::ToHost => CUmemcpySrcAccessOrder::CU_MEMCPY_SRC_ACCESS_ORDER_STREAM,
+            },
             srcLocHint: no_hint,
             dstLocHint: no_hint,
             flags: if are_short { CU_MEMCPY_FLAG_PREFER_OVERLAP_WITH_COMPUTE } else { CU_MEMCPY_FLAG_DEFAULT }

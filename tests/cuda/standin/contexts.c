@@ -78,6 +78,7 @@ CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute name, CUdevice devi
   switch (name) {
     case CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM: *value = device != WITHOUT_HOST_POINTERS; break;
     case CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID: *value = device == WITHOUT_HOST_POINTERS ? -1 : 0; break;
+    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: *value = capability; break;
     default: return CUDA_ERROR_INVALID_VALUE;
   }
   return CUDA_SUCCESS;

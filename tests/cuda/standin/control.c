@@ -9,6 +9,7 @@ pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 pthread_cond_t changed = PTHREAD_COND_INITIALIZER;
 uint64_t delay_us = 1000;
 bool paused;
+int capability = 9;
 
 static struct entry {
   char name[48];
@@ -66,6 +67,8 @@ void end_call(const CUresult *unused) {
   pthread_mutex_unlock(&lock)
 
 void standin_delay(uint64_t microseconds) { LOCKED(delay_us = microseconds); }
+
+void standin_capability(int major) { LOCKED(capability = major); }
 
 void standin_pause(int value) { LOCKED(paused = value); }
 

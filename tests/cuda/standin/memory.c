@@ -98,6 +98,18 @@ int *pinned_users(const void *start, size_t len) {
   return usable ? &found->users : NULL;
 }
 
+CUresult kernel_bytes(CUcontext context, uintptr_t address, size_t len, void **bytes) {
+  if (address % len != 0) return violation(CUDA_ERROR_MISALIGNED_ADDRESS, "a kernel's access is not aligned");
+  block *found = find(address, false);
+  bool is_own = found && (found->context ? found->context == context : found->device == context->device);
+  bool is_pinned = found && found->kind == PINNED;
+  if (!is_own || len > found->start + found->len - address || (is_pinned && context->device == WITHOUT_HOST_POINTERS)) {
+    return violation(CUDA_ERROR_ILLEGAL_ADDRESS, "a kernel's access is out of bounds");
+  }
+  *bytes = is_pinned ? (char *)address : found->bytes + (address - found->start);
+  return CUDA_SUCCESS;
+}
+
 void free_all(CUcontext context) {
   for (block *at = blocks, *next; at; at = next) {
     next = at->next;

@@ -6,6 +6,7 @@
 // - A call in the wrong context fails, and so does a copy across two allocations.
 // - A context that is destroyed or reset takes its allocations, registrations, streams and events along. Passing it
 //   or them to any call is undefined, and so a violation.
+// - A kernel is interpreted, and faults on an access that is unaligned, or outside device and pinned memory.
 // - A call that is unsafe during another thread's graph capture invalidates that capture.
 //
 // What a real driver would let pass, at the cost of speed or of luck, is recorded as a violation.
@@ -26,10 +27,12 @@ void standin_pause(int paused);
 void standin_fail(const char *function, int code, int skip, int times);
 // The next call of `function` blocks, as on a full launch queue, until this is called again with 0.
 void standin_stall(const char *function, int stalled);
+// The major compute capability of both devices, which starts as 9.
+void standin_capability(int major);
 // Gives a context a sticky error, and discards its queued copies.
 void standin_kill(CUcontext context, int code);
-// The calls of a function so far, "batched copies", "overlapped copies", "violations", or how many "queued copies",
-// "pinned bytes", "stalled calls", "streams" or "events" there are now.
+// The calls of a function so far, "batched copies", "overlapped copies", "unordered copies", "violations", or how many
+// "queued copies", "pinned bytes", "stalled calls", "modules", "streams" or "events" there are now.
 int64_t standin_count(const char *name);
 
 // ---- Shared between its files. One lock guards everything.
@@ -52,6 +55,7 @@ extern pthread_mutex_t lock;
 extern pthread_cond_t changed;
 extern uint64_t delay_us;
 extern bool paused;
+extern int capability;
 
 int64_t *counter(const char *name);
 CUresult violation(CUresult code, const char *what);
@@ -84,7 +88,20 @@ CUresult device_bytes(CUdeviceptr address, size_t len, void **bytes);
 bool is_device(CUdeviceptr address);
 // The count of queued copies that use a pinned range, or NULL if it is not all in one that the current context may use.
 int *pinned_users(const void *start, size_t len);
+// Finds the bytes that one access of a kernel in this context reaches.
+CUresult kernel_bytes(CUcontext context, uintptr_t address, size_t len, void **bytes);
 // Frees and unpins all that belongs to a context.
 void free_all(CUcontext context);
+
+enum { MOST_PARAMETERS = 4 };
+
+typedef struct {
+  CUmodule module;
+  unsigned blocks, threads;
+  uint64_t arguments[MOST_PARAMETERS];
+} launch;
+
+CUresult prepare_launch(launch *made, CUfunction function, void **arguments);
+CUresult run_launch(const launch *launch);
 
 #pragma GCC visibility pop

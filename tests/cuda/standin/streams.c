@@ -8,7 +8,7 @@
 
 typedef struct work {
   struct work *next;
-  enum { COPY, FILL, HOST_FUNCTION, FAULT } kind;
+  enum { COPY, FILL, HOST_FUNCTION, KERNEL, FAULT } kind;
   void *to;
   const void *from;
   size_t len;
@@ -16,6 +16,7 @@ typedef struct work {
   CUhostFn function;
   uint64_t due_us;
   int *pinned_users;
+  launch launch;
 } work;
 
 // Never freed, so that events and late users can still look at it.
@@ -47,8 +48,9 @@ static void perform(CUstream stream, work *next) {
   uint64_t now = now_us();
   if (now < next->due_us) usleep((useconds_t)(next->due_us - now));
   pthread_mutex_lock(&lock);
-  while (paused && next->kind == COPY && !stream->context->error) pthread_cond_wait(&changed, &lock);
+  while (paused && (next->kind == COPY || next->kind == KERNEL) && !stream->context->error) pthread_cond_wait(&changed, &lock);
   if (next->kind == FAULT) stream->context->error = CUDA_ERROR_LAUNCH_FAILED;
+  if (next->kind == KERNEL && !stream->context->error) stream->context->error = run_launch(&next->launch);
   if (stream->context->error) return;
   pthread_mutex_unlock(&lock);
   if (next->kind == COPY) memcpy(next->to, next->from, next->len);
@@ -260,7 +262,8 @@ CUresult cuMemcpyBatchAsync(CUdeviceptr *to, CUdeviceptr *from, size_t *lens, si
   CALL();
   if (!stream || stream == CU_STREAM_LEGACY || count == 0 || how_count != 1 || *how_starts != 0 ||
       how->flags > CU_MEMCPY_FLAG_PREFER_OVERLAP_WITH_COMPUTE ||
-      how->srcAccessOrder != CU_MEMCPY_SRC_ACCESS_ORDER_STREAM) {
+      (how->srcAccessOrder != CU_MEMCPY_SRC_ACCESS_ORDER_STREAM &&
+       how->srcAccessOrder != CU_MEMCPY_SRC_ACCESS_ORDER_ANY)) {
     return violation(CUDA_ERROR_INVALID_VALUE, "a malformed batch");
   }
   if (count >= CRASHING_BATCH) return violation(CUDA_ERROR_INVALID_VALUE, "a batch that has crashed real drivers");
@@ -273,6 +276,7 @@ CUresult cuMemcpyBatchAsync(CUdeviceptr *to, CUdeviceptr *from, size_t *lens, si
     void *host = (void *)(uintptr_t)(to_device ? from[i] : to[i]);
     TRY(copy(stream, to_device ? to[i] : from[i], host, lens[i], to_device));
   }
+  *counter("unordered copies") += how->srcAccessOrder == CU_MEMCPY_SRC_ACCESS_ORDER_ANY ? (int64_t)count : 0;
   *counter("batched copies") += (int64_t)count;
   *counter("overlapped copies") += how->flags ? (int64_t)count : 0;
   return CUDA_SUCCESS;
@@ -293,26 +297,14 @@ CUresult cuLaunchHostFunc(CUstream stream, CUhostFn function, void *user) {
   return enqueue(stream, (work){.kind = HOST_FUNCTION, .function = function, .to = user});
 }
 
-// The only kernel is one that traps.
-CUresult cuModuleLoadData(CUmodule *module, const void *image) {
-  CALL();
-  *module = NULL;
-  return strstr(image, "trap;") ? need_context() : CUDA_ERROR_INVALID_PTX;
-}
-
-CUresult cuModuleGetFunction(CUfunction *function, CUmodule module, const char *name) {
-  CALL();
-  (void)module, (void)name;
-  *function = NULL;
-  return CUDA_SUCCESS;
-}
-
 CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
                         unsigned block_y, unsigned block_z, unsigned shared, CUstream stream, void **arguments,
                         void **extra) {
   CALL();
-  (void)function, (void)shared, (void)arguments, (void)extra;
-  if (!(grid_x && grid_y && grid_z && block_x && block_y && block_z)) return CUDA_ERROR_INVALID_VALUE;
+  if (!grid_x || !block_x || block_x > 1024) return CUDA_ERROR_INVALID_VALUE;
+  if (grid_y * grid_z * block_y * block_z != 1 || shared || extra) return CUDA_ERROR_NOT_SUPPORTED;
   TRY(resolve_current(&stream));
-  return enqueue(stream, (work){.kind = FAULT});
+  work new = {.kind = KERNEL, .launch = {.blocks = grid_x, .threads = block_x}};
+  TRY(prepare_launch(&new.launch, function, arguments));
+  return enqueue(stream, new);
 }
