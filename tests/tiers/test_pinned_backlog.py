@@ -80,7 +80,8 @@ def test_a_handle_on_another_store_or_without_the_right_to_write_leaves_them(
     with open_stack(write="behind") as reader:
         reader.flush().ok()
         assert waiting(tier_options) == len(CHUNKS)
-        proxy.rule, writer = None, open_stack()
+        proxy.rule = None
+        writer = open_stack()
         eventually(lambda: writer and stored(last) == CHUNKS)
 
 
