@@ -18,6 +18,8 @@ from support.kv import KIB, MIB, Kv
 from support.processes import run
 
 LARGE, SMALL = (8 * MIB, 128), (64 * KIB, 8192)
+# The chunks here repeat one byte, which would flatter a disk.
+RAW = "compress=false"
 Shape = tuple[int, int]
 
 
@@ -60,7 +62,7 @@ def mooncake() -> None:
 
 def disk() -> None:
     with tempfile.TemporaryDirectory(dir=BUILD) as folder:
-        cache = (f"cache://{folder}/cache", "max_bytes=1GiB")
+        cache = (f"cache://{folder}/cache", "max_bytes=1GiB", RAW)
         ferry("put", LARGE, *cache)()
         job = [
             "--name=read",
@@ -91,7 +93,7 @@ def age(url: str) -> None:
         lambda: int(16 * KIB * 5120 ** rng.random()),
         lambda: rng.choice([16 * KIB, 48 * KIB, 720 * KIB]),
     ]
-    with Runtime() as runtime, Kv(runtime, url, max_bytes="1GiB") as kv:
+    with Runtime() as runtime, Kv(runtime, url, max_bytes="1GiB", compress="false") as kv:
         for mix, (size, turnovers) in enumerate(zip(mixes, (1, 10, 5, 1), strict=True)):
             keys, written = list[str](), 0
             while written < turnovers << 30:
@@ -109,7 +111,7 @@ def aged() -> None:
             urls = [f"cache://{folder}/{kind}" for kind in ("aged", "new")]
             age(urls[0])
             for operation in ("put", "get"):
-                old, new = take_turns(*(ferry(operation, shape, url, "max_bytes=1GiB") for url in urls))
+                old, new = take_turns(*(ferry(operation, shape, url, "max_bytes=1GiB", RAW) for url in urls))
                 report(f"Aged {name} {operation}, 8 MiB", "GiB/s", old["gib_s"], "new", new["gib_s"], at_least=0.85)
 
 

@@ -25,7 +25,7 @@ def main(folder: str) -> None:
     launch(model(Path(folder, "model")), load_format="dummy")
     # 2 MiB a page, as for Llama 3 8B.
     host = pool("page_first", layers=32, heads=8, width=128, pages=PAGES)
-    host.kv_buffer.view(torch.int16).random_(1, 10_000)
+    host.kv_buffer.view(torch.int16).random_(1, 0x7F80)
     keys, indices = [f"{page:064x}" for page in range(PAGES)], tokens(range(PAGES))
     extra = {"backend_name": "ferry", "module_path": "ferry.sglang", "class_name": "FerryStorage", "interface_v1": 1}
     options = {"url": f"cache://{folder}/ours", "max_bytes": "1GiB", "namespace": "random"}

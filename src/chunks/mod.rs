@@ -3,6 +3,8 @@
 mod batch;
 mod breaker;
 mod cache;
+pub mod codec;
+mod content;
 mod objects;
 mod record;
 mod valkey;
@@ -20,10 +22,12 @@ pub use self::breaker::{Access, Breaker, BreakerOptions};
 #[cfg(test)]
 pub use self::cache::region_starts as cache_regions;
 pub use self::cache::{Cache, Event, KeyHold, Pin, Watchlist};
+pub use self::content::Content;
+use self::content::Stored;
 use self::objects::Objects;
-pub use self::record::Record;
+pub use self::record::{Encoding, Record};
 use self::valkey::{Valkey, ValkeyUrl};
-use crate::memory::{Layering, Sink, Source};
+use crate::memory::{Layering, Sink};
 use crate::runtime::metrics::Counter;
 use crate::runtime::{Error, Job, Options, Result, Scope, Status};
 use crate::store::{Facts, List, Location, Page};
@@ -115,7 +119,7 @@ pub trait ChunkStore: Send + Sync {
     fn get(self: Arc<Self>, batch: Batch<Arc<dyn Destination>>) -> Results;
 
     /// A chunk appears whole or not at all.
-    fn put(self: Arc<Self>, batch: Batch<Arc<dyn Source>>, mode: PutMode) -> Results;
+    fn put(self: Arc<Self>, batch: Batch<Arc<Content>>, mode: PutMode) -> Results;
 
     fn exists(self: Arc<Self>, batch: Batch<()>, lookup: Lookup) -> Results;
 
@@ -178,11 +182,12 @@ pub enum Verdict {
 /// Takes a copy of a chunk on its way to a caller. A put or a delete of the key meanwhile stops it from being committed.
 #[async_trait]
 pub trait Fill: Send + Sync {
-    /// Called once. Its writers wait for no device or network, except in `finish`.
-    async fn sink(&self, size: u64) -> Result<Arc<dyn Sink>>;
+    /// Called once, for the stored bytes. Unless they `may_wait`, its writers wait for no device, except in `finish`.
+    async fn sink(&self, size: u64, may_wait: bool) -> Result<Arc<dyn Sink>>;
 
-    /// After all has been written, with a record that has a checksum. `Conflict` if it has been overtaken.
-    async fn commit(&self, record: &Record) -> Result<()>;
+    /// After all has been written, with a record that has a checksum. Gives the bytes stored, or `Conflict` if it has
+    /// been overtaken.
+    async fn commit(&self, record: &Record) -> Result<u64>;
 
     /// Tells those who wait for it to fetch for themselves.
     fn stop_sharing(&self);
@@ -239,7 +244,12 @@ pub trait Destination: Send + Sync {
         None
     }
 
-    /// Sees the chunk's record before any byte is written, and gives the sink or refuses it.
+    /// Whether it would rather have a compressed chunk as it is stored. No other is given a record with an encoding.
+    fn takes_encoded(&self) -> bool {
+        false
+    }
+
+    /// Sees the chunk's record before any byte is written, and gives the sink or refuses it. Stores call `codec::accept`.
     fn accept(&self, record: &Record, is_intact: Option<IsIntact>) -> Result<Arc<dyn Sink>>;
 
     /// Waits until an attempt that failed can write no more, so that another may begin.
@@ -253,6 +263,7 @@ pub type IsIntact = Box<dyn Fn() -> bool + Send + Sync>;
 pub struct PutMode {
     /// Also store this, and a checksum for each layer.
     pub layering: Option<Layering>,
+    pub compress: bool,
     /// `Conflict` if the key exists.
     pub create_only: bool,
     /// Never use a multipart upload.

@@ -6,14 +6,13 @@
 use std::sync::{Arc, OnceLock};
 
 use async_trait::async_trait;
-use bytes::Bytes;
 use futures_util::{FutureExt, StreamExt};
 use parking_lot::Mutex;
 use tokio::time::{Instant, timeout};
 
 use super::tier::Tier;
-use crate::chunks::{Batch, ChunkStore, Claim, Fill, Item, PutMode, Record, Verdict};
-use crate::memory::{Crc, Sink, Source, VecSink};
+use crate::chunks::{Batch, ChunkStore, Claim, Content, Fill, Item, PutMode, Record, Verdict};
+use crate::memory::{Sink, VecSink};
 use crate::runtime::codes::FERRY_PRIORITY_BULK;
 use crate::runtime::{Job, Leader, Permit, Result, Scope, SingleFlight, Status};
 
@@ -92,7 +91,7 @@ struct StagedFill {
 
 #[async_trait]
 impl Fill for StagedFill {
-    async fn sink(&self, size: u64) -> Result<Arc<dyn Sink>> {
+    async fn sink(&self, size: u64, _: bool) -> Result<Arc<dyn Sink>> {
         let memory = &self.tier.scope.runtime().memory;
         let permit = (size <= memory.capacity()).then(|| memory.try_acquire(FERRY_PRIORITY_BULK, size)).flatten();
         let permit =
@@ -101,22 +100,21 @@ impl Fill for StagedFill {
         Ok(Arc::new(self.staged.get_or_init(|| (staged, permit)).0.clone()))
     }
 
-    async fn commit(&self, record: &Record) -> Result<()> {
+    async fn commit(&self, record: &Record) -> Result<u64> {
         let (Item { index, key, .. }, claims) = (self.item.clone(), &self.tier.local_claims);
         let (_, writing) = claims.flights.writing.join(claims.place(&key));
         let is_current = writing.is_some() && self.leader.lock().as_ref().is_some_and(Leader::is_current);
         let (sink, _) =
             self.staged.get().filter(|_| is_current).ok_or_else(|| Status::Conflict.error("it has been overtaken"))?;
-        let bytes = Bytes::from(sink.take());
-        // The put sums these bytes anew, and they may have come by way of the caller's memory.
-        record.crc.map_or(Ok(()), |crc| Crc::of_bytes(&bytes).check(crc))?;
-        let items = vec![Item { index, key, data: Arc::new(bytes) as Arc<dyn Source> }];
+        let data = Content::in_memory(record, sink.take());
+        let items = vec![Item { index, key, data }];
         let job = Job::background(self.tier.scope.enter()?, FERRY_PRIORITY_BULK);
         // So that it cannot undo another process's put or delete either.
         let (layering, read_at) = (record.layering(), Some(self.claimed_at));
-        let mode = PutMode { create_only: true, layering, read_at, ..PutMode::default() };
+        let mode =
+            PutMode { create_only: true, layering, read_at, compress: self.tier.compresses(), ..PutMode::default() };
         let mut results = self.tier.store.clone().put(Batch { items, request: self.request, job }, mode);
-        results.next().await.expect("each item has an answer").1.map(drop)
+        results.next().await.expect("each item has an answer").1.map(|record| record.stored_size())
     }
 
     fn stop_sharing(&self) {

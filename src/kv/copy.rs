@@ -1,9 +1,5 @@
 //! Copies chunks from one handle to another, with their records.
 
-use std::sync::Arc;
-
-use bytes::Bytes;
-
 use super::destinations::Allocated;
 use super::read::{Read, Wanted};
 use super::write::{Change, Write};
@@ -19,7 +15,7 @@ impl Kv {
         let (from, to, open, limit) =
             (self.stack.clone(), target.stack.clone(), target.scope.enter()?, self.max_fetch_bytes);
         self.scope.submit(COPY, submit, items.len(), move |job| async move {
-            let memory: Vec<_> = items.iter().map(|_| Allocated::new(limit)).collect();
+            let memory: Vec<_> = items.iter().map(|_| Allocated::passing(limit)).collect();
             let wanted = items.iter().zip(&memory).map(|(item, own)| Wanted::new(item.key.clone(), Some(own.clone())));
             let work = async {
                 let mut found = Vec::new();
@@ -32,7 +28,7 @@ impl Kv {
                 // One put has one layering.
                 while let Some(&(_, layering)) = found.first() {
                     let write = |(index, _): (usize, _)| {
-                        Write::new(index, items[index].key.clone(), Some(Arc::new(Bytes::from(memory[index].take()))))
+                        Write::new(index, items[index].key.clone(), Some(memory[index].take_content()))
                     };
                     let writes = found.extract_if(.., |(_, own)| *own == layering).map(write).collect();
                     let put = Some(PutMode { layering, ..PutMode::default() });

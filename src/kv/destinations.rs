@@ -7,7 +7,7 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use parking_lot::Mutex;
 
-use crate::chunks::{Destination, IsIntact, Record};
+use crate::chunks::{Content, Destination, IsIntact, Record};
 use crate::memory::{Buffer, Sink, Source, VecSink, Writer};
 use crate::runtime::units::MIB;
 use crate::runtime::{Error, Result};
@@ -38,17 +38,28 @@ impl Destination for CallerSpans {
 /// Memory for a chunk of up to `limit` bytes, which is allocated once its size is known.
 pub struct Allocated {
     limit: u64,
+    /// It is on its way to another store, and so stays compressed.
+    is_passing: bool,
     /// Each attempt has its own.
-    bytes: Mutex<VecSink>,
+    chunk: Mutex<(Record, VecSink)>,
 }
 
 impl Allocated {
     pub fn new(limit: u64) -> Arc<Self> {
-        Arc::new(Self { limit, bytes: Mutex::default() })
+        Arc::new(Self { limit, is_passing: false, chunk: Mutex::default() })
+    }
+
+    pub fn passing(limit: u64) -> Arc<Self> {
+        Arc::new(Self { limit, is_passing: true, chunk: Mutex::default() })
     }
 
     pub fn take(&self) -> Vec<u8> {
-        self.bytes.lock().take()
+        self.chunk.lock().1.take()
+    }
+
+    pub fn take_content(&self) -> Arc<Content> {
+        let (record, bytes) = &*self.chunk.lock();
+        Content::in_memory(record, bytes.take())
     }
 }
 
@@ -61,12 +72,16 @@ impl Destination for Allocated {
         self.limit.min(MIB)
     }
 
-    fn accept(&self, Record { size, .. }: &Record, _: Option<IsIntact>) -> Result<Arc<dyn Sink>> {
-        if *size > self.limit {
-            return Err(Error::size_mismatch(*size, self.limit));
+    fn takes_encoded(&self) -> bool {
+        self.is_passing
+    }
+
+    fn accept(&self, record: &Record, _: Option<IsIntact>) -> Result<Arc<dyn Sink>> {
+        if record.size > self.limit {
+            return Err(Error::size_mismatch(record.size, self.limit));
         }
-        let bytes = VecSink::zeroed(*size)?;
-        *self.bytes.lock() = bytes.clone();
+        let bytes = VecSink::zeroed(record.stored_size())?;
+        *self.chunk.lock() = (record.clone(), bytes.clone());
         Ok(Arc::new(bytes))
     }
 }
@@ -78,6 +93,10 @@ pub struct Discard(pub u64);
 impl Destination for Discard {
     fn room(&self) -> u64 {
         self.0
+    }
+
+    fn takes_encoded(&self) -> bool {
+        true
     }
 
     fn accept(&self, Record { size, .. }: &Record, _: Option<IsIntact>) -> Result<Arc<dyn Sink>> {

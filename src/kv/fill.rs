@@ -21,10 +21,12 @@ use super::meter::Access;
 use super::stack::Stack;
 use super::tier::Tier;
 use super::write::{Change, Write};
-use crate::chunks::{Batch, Claim, Destination, Fill, IsIntact, Item, Lookup, Medium, Record, Verdict};
-use crate::memory::{Crc, Frame, Landing, Sink, Writer};
+use crate::chunks::{
+    Batch, Claim, Content, Destination, Fill, IsIntact, Item, Lookup, Medium, PutMode, Record, Verdict, codec,
+};
+use crate::memory::{Crc, Frame, Landing, Sink, VecSink, Writer, pipe};
 use crate::runtime::codes::FERRY_PRIORITY_BULK;
-use crate::runtime::{Error, Job, Result, Status};
+use crate::runtime::{Error, Job, Permit, Result, Status};
 
 /// How long a close waits for fills, so that a program which gets and then exits still leaves its caches warm.
 const CLOSE_GRACE: Duration = Duration::from_secs(1);
@@ -100,7 +102,7 @@ impl Tee {
         };
         for filling in fillings {
             match result {
-                Ok(record) => filling.commit_later(record.clone(), self),
+                Ok(_) => filling.commit_later(self),
                 // Another takes over, or this get claims the key again for the next store.
                 Err(error) if error.status == Status::Cancelled || self.level < self.stack.last_level() => {}
                 Err(_) => filling.fill.stop_sharing(),
@@ -124,20 +126,23 @@ impl Destination for Tee {
         (self.level > 0 && matches!(*self.claims.lock(), Claims::NotYet)).then(|| self.claim_all().boxed())
     }
 
+    fn takes_encoded(&self) -> bool {
+        true
+    }
+
+    /// The tiers that compress take a compressed chunk before it is decoded, and the others after.
     fn accept(&self, record: &Record, is_intact: Option<IsIntact>) -> Result<Arc<dyn Sink>> {
-        let mut sink = self.item.data.accept(record, is_intact)?;
+        let claims = self.claims.lock();
+        let fillings = if let Claims::Mine(fillings) = &*claims { &fillings[..] } else { &[] };
+        let (before, after): (Vec<_>, Vec<_>) =
+            fillings.iter().partition(|filling| record.encoding.is_none() || filling.tier.compresses());
+        let is_decoded = record.encoding.is_some() && !(after.is_empty() && self.item.data.takes_encoded());
+        let inner = if is_decoded { &record.decoded() } else { record };
+        let sink = self.item.data.accept(inner, is_intact)?;
         self.on_found.lock().take().map(|on_found| on_found.send(()));
-        if let Claims::Mine(fillings) = &*self.claims.lock() {
-            for filling in fillings {
-                if filling.chunk.set((record.size, record.crc.is_some())).is_ok() {
-                    sink = Arc::new(TeeSink { caller: sink, filling: filling.clone() });
-                } else {
-                    // The first attempt's writes may still be on their way to the tier. The next get fills it.
-                    let _ = filling.failure.set(Status::Conflict.error("the get began again"));
-                }
-            }
-        }
-        Ok(sink)
+        let sink = after.into_iter().fold(sink, |sink, filling| filling.beside(sink, inner));
+        let sink = if is_decoded { codec::decoding(sink, record) } else { sink };
+        Ok(before.into_iter().fold(sink, |sink, filling| filling.beside(sink, record)))
     }
 
     async fn settled(&self) {
@@ -152,8 +157,10 @@ type WrittenPart = (u64, Crc, Box<dyn Writer>);
 pub struct Filling {
     tier: Arc<Tier>,
     fill: Box<dyn Fill>,
-    /// Its size, and whether it comes with a checksum. Otherwise it is summed on its way.
-    chunk: OnceLock<(u64, bool)>,
+    /// As the tier gets it. One with no checksum is summed on its way.
+    chunk: OnceLock<Record>,
+    /// A chunk that a cache is to compress, which needs all of it to know its size.
+    staged: OnceLock<(VecSink, Permit)>,
     /// Asked for with the first byte, so that a miss takes no room.
     sink: OnceCell<Result<Arc<dyn Sink>>>,
     /// They are finished after the caller has its result.
@@ -164,25 +171,53 @@ pub struct Filling {
 
 impl Filling {
     fn new(tier: &Arc<Tier>, fill: Box<dyn Fill>) -> Arc<Self> {
-        let (chunk, sink, parts, failure) = Default::default();
-        Arc::new(Self { tier: tier.clone(), fill, chunk, sink, parts, failure, has_moved: true.into() })
+        let (chunk, staged, sink, parts, failure) = Default::default();
+        Arc::new(Self { tier: tier.clone(), fill, chunk, staged, sink, parts, failure, has_moved: true.into() })
     }
 
-    async fn sink(&self, size: u64) -> Result<&Arc<dyn Sink>> {
-        self.sink.get_or_init(|| self.fill.sink(size)).await.as_ref().map_err(Error::clone)
+    fn beside(self: &Arc<Self>, caller: Arc<dyn Sink>, record: &Record) -> Arc<dyn Sink> {
+        if self.chunk.set(record.clone()).is_ok() {
+            return Arc::new(TeeSink { caller, filling: self.clone() });
+        }
+        // The first attempt's writes may still be on their way to the tier. The next get fills it.
+        let _ = self.failure.set(Status::Conflict.error("the get began again"));
+        caller
     }
 
-    fn commit_later(self: Arc<Self>, record: Record, tee: &Tee) {
+    fn record(&self) -> &Record {
+        self.chunk.get().expect("a store has a chunk accepted before it writes it or succeeds")
+    }
+
+    /// `sample` is the first of the bytes to arrive, at an even offset.
+    async fn sink(&self, sample: &[u8]) -> Result<&Arc<dyn Sink>> {
+        let make = async || match self.stage(sample) {
+            Some(staged) => Ok(Arc::new(staged) as Arc<dyn Sink>),
+            None => self.fill.sink(self.record().stored_size(), false).await,
+        };
+        self.sink.get_or_init(make).await.as_ref().map_err(Error::clone)
+    }
+
+    /// Leaves a quarter of the budget to the fills that then go to a disk as they are.
+    fn stage(&self, sample: &[u8]) -> Option<VecSink> {
+        let (Record { size, encoding, .. }, memory) = (self.record(), &self.tier.scope.runtime().memory);
+        let is_wanted = self.tier.compresses() && self.tier.medium.is_cache() && encoding.is_none();
+        (is_wanted && *size <= memory.capacity() && codec::may_compress(sample)).then_some(())?;
+        let _spare = memory.try_acquire(FERRY_PRIORITY_BULK, memory.capacity() / 4)?;
+        let (permit, staged) = (memory.try_acquire(FERRY_PRIORITY_BULK, *size)?, VecSink::zeroed(*size).ok()?);
+        Some(self.staged.get_or_init(|| (staged, permit)).0.clone())
+    }
+
+    fn commit_later(self: Arc<Self>, tee: &Tee) {
         let Ok(guard) = self.tier.scope.enter() else { return };
         // A cache revokes a claim in any process, and Valkey remembers a delete.
         let is_blind = matches!(self.tier.medium, Medium::Files | Medium::Bucket);
         let origin = is_blind.then(|| (tee.stack.tiers[tee.level].clone(), tee.item.key.clone()));
         guard.spawn(async move {
-            let (tier, began, size) = (&self.tier, Instant::now(), record.size);
+            let (tier, began, size) = (&self.tier, Instant::now(), self.record().size);
             let closed = tier.scope.closing().then(|()| sleep(CLOSE_GRACE));
             let result = tokio::select! {
                 biased;
-                result = timeout(tier.timeout, self.commit(record, origin)) => result,
+                result = timeout(tier.timeout, self.commit(origin)) => result,
                 () = closed => return,
             };
             let result = result.unwrap_or_else(|_| Err(Status::Timeout.error("it took too long")));
@@ -197,17 +232,24 @@ impl Filling {
         });
     }
 
-    async fn commit(&self, mut record: Record, origin: Option<(Arc<Tier>, String)>) -> Result<()> {
+    async fn commit(&self, origin: Option<(Arc<Tier>, String)>) -> Result<()> {
         self.failure.get().cloned().map_or(Ok(()), Err)?;
-        self.sink(record.size).await?;
+        let mut record = self.record().clone();
+        self.sink(&[]).await?;
         let (mut parts, mut whole) = (std::mem::take(&mut *self.parts.lock()), Crc::default());
         parts.sort_unstable_by_key(|(offset, ..)| *offset);
         for (_, crc, writer) in parts {
             writer.finish().await?;
             whole = whole.then(crc);
         }
-        record.crc.get_or_insert(whole.value);
-        self.fill.commit(&record).await?;
+        record.crc.get_or_insert(record.encoding.map_or(whole.value, |encoding| encoding.original_crc));
+        if let Some((staged, _)) = self.staged.get() {
+            let mode = PutMode { layering: record.layering(), compress: true, ..PutMode::default() };
+            let (stored, source) = Content::in_memory(&record, staged.take()).to_store(mode).await?;
+            pipe(&*source, &*self.fill.sink(source.size(), true).await?, 0..source.size(), false).await?;
+            record.encoding = stored.encoding;
+        }
+        self.tier.count_stored(record.size, self.fill.commit(&record).await?);
         let Some((origin, key)) = origin else { return Ok(()) };
         // Another process's delete goes to the origin first. So it has yet to come to this tier, or shows there by now.
         let job = Job::background(self.tier.scope.enter()?, FERRY_PRIORITY_BULK);
@@ -235,8 +277,8 @@ struct TeeSink {
 impl Sink for TeeSink {
     fn writer(&self, range: Range<u64>) -> Box<dyn Writer> {
         let (caller, filling) = (self.caller.writer(range.clone()), self.filling.clone());
-        let (size, has_crc) = *filling.chunk.get().expect("it is set before the sink is made");
-        Box::new(TeeWriter { caller, filling, range, size, own: None, crc: (!has_crc).then(Crc::default) })
+        let crc = filling.record().crc.is_none().then(Crc::default);
+        Box::new(TeeWriter { caller, filling, range, own: None, crc })
     }
 }
 
@@ -244,21 +286,23 @@ struct TeeWriter {
     caller: Box<dyn Writer>,
     filling: Arc<Filling>,
     range: Range<u64>,
-    size: u64,
     own: Option<Box<dyn Writer>>,
     crc: Option<Crc>,
 }
 
 impl TeeWriter {
     /// Before the caller's writer has the frame, since a restore may then hand that memory to the engine.
-    async fn copy(&mut self, frame: Frame) {
-        let Self { filling, range, size, own, crc, .. } = self;
+    async fn copy(&mut self, frame: Bytes) {
+        let Self { filling, range, own, crc, .. } = self;
         let write = async {
             let own = match own {
                 Some(own) => own,
-                none => none.insert(filling.sink(*size).await?.writer(range.clone())),
+                none => {
+                    let sample = frame.get(range.start as usize % 2..).unwrap_or_default();
+                    none.insert(filling.sink(sample).await?.writer(range.clone()))
+                }
             };
-            own.write_frame(frame, crc.as_mut()).await
+            own.write_frame(frame.into(), crc.as_mut()).await
         };
         if filling.failure.get().is_none() {
             filling.has_moved.store(true, Relaxed);
@@ -275,9 +319,9 @@ impl Writer for TeeWriter {
 
     async fn write_frame(&mut self, frame: Frame, crc: Option<&mut Crc>) -> Result<()> {
         // Both must get the same bytes, since only the caller's are checked.
-        let frame = Frame::from(frame.into_bytes());
+        let frame = frame.into_bytes();
         self.copy(frame.clone()).await;
-        self.caller.write_frame(frame, crc).await
+        self.caller.write_frame(frame.into(), crc).await
     }
 
     /// The tier is then filled from the caller's memory, which only a stored checksum can vouch for.

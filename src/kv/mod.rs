@@ -30,8 +30,8 @@ use self::read::{Read, Wanted};
 use self::stack::Stack;
 use self::watch::Watch;
 use self::write::{Change, Write};
-use crate::chunks::{Address, Destination, Medium, PutMode};
-use crate::memory::{FRAME, PendingBuffers, Source, Spans};
+use crate::chunks::{Address, Content, Destination, Medium, PutMode};
+use crate::memory::{FRAME, PendingBuffers, Spans};
 use crate::runtime::codes::*;
 use crate::runtime::units::{GIB, TIB};
 use crate::runtime::{
@@ -204,9 +204,8 @@ impl Kv {
         let (pending, stack) = (self.lease(&items, &submit)?, self.stack.clone());
         self.scope.submit(operation, submit, items.len(), move |job| async move {
             let buffers = pending.ready(&job).await?;
-            let write = |(index, Item { key, spans })| {
-                Write::new(index, key, put.map(|_| Arc::new(buffers.buffer(spans)) as Arc<dyn Source>))
-            };
+            let write =
+                |(index, Item { key, spans })| Write::new(index, key, put.map(|_| Content::new(buffers.buffer(spans))));
             let (writes, change) = (
                 items.into_iter().enumerate().map(write).collect(),
                 Change { request: stack.next_request(), job, put },

@@ -47,7 +47,7 @@ impl Stack {
                 .about("write"));
         }
         let mut checking = Checking::of(&options)?;
-        let last = Tier::last(scope, last.open(scope, None, options)?, given.is_empty());
+        let last = Tier::last(scope, last, options, given.is_empty())?;
         let (mut tiers, mut places) = (Vec::new(), BTreeSet::new());
         for (name, url, options) in given.into_iter().rev() {
             let opened = Checking::of(&options).and_then(|own| Ok((Tier::open(scope, &name, &url, options)?, own)));

@@ -15,6 +15,7 @@ use super::stale::StaleKeys;
 use crate::chunks::{
     self, Address, Answer, Batch, Breaker, BreakerOptions, ChunkStore, LAST_STORE, Lookup, Medium, Results,
 };
+use crate::runtime::metrics::Counter;
 use crate::runtime::units::format_duration;
 use crate::runtime::{Error, Job, Options, Result, Scope, Status};
 
@@ -34,14 +35,19 @@ pub struct Tier {
     pub meter: Option<Meter>,
     /// Opens when it has timed out. A cache in RAM has nothing to wait for, and the last store is waited for.
     breaker: Option<Arc<Breaker>>,
+    /// If it compresses: the bytes that it has been given, and those that it has stored.
+    compression: Option<[Counter; 2]>,
     pub stale: StaleKeys,
     pub local_claims: LocalClaims,
     warned: Mutex<Option<Instant>>,
 }
 
 impl Tier {
-    pub fn last(scope: &Arc<Scope>, store: Arc<dyn ChunkStore>, is_alone: bool) -> Self {
-        Self::new(scope, LAST_STORE, store, !is_alone)
+    pub fn last(scope: &Arc<Scope>, address: &Address, mut options: Options, is_alone: bool) -> Result<Self> {
+        let (compress, store) = (options.flag_or_auto("compress")?, address.open(scope, None, options)?);
+        // LMCache could share any but a cache, and a GPU reads RAM directly.
+        let compress = compress.unwrap_or(store.medium() == Medium::DiskCache);
+        Ok(Self::new(scope, LAST_STORE, store, !is_alone, compress))
     }
 
     pub fn open(scope: &Arc<Scope>, name: &str, url: &str, mut options: Options) -> Result<Self> {
@@ -52,7 +58,8 @@ impl Tier {
         }
         let (address, limit) = (Address::parse(url)?, options.period("timeout", DEFAULT_TIMEOUT)?);
         let scope = scope.child("kv", address.to_string(), scope.default_timeout())?;
-        let store = address.open(&scope, Some(name), options)?;
+        let (compress, store) = (options.flag_or_auto("compress")?, address.open(&scope, Some(name), options)?);
+        let compress = compress.unwrap_or(store.medium() >= Medium::DiskCache);
         let (probed, silence) = (store.clone(), silence(name, limit));
         let probe = Box::new(move || {
             let (store, silence) = (probed.clone(), silence.clone());
@@ -60,10 +67,14 @@ impl Tier {
         });
         let breaker = (store.medium() != Medium::RamCache)
             .then(|| Breaker::new(&scope, format!("tier {name}"), BreakerOptions::DEFAULT, probe));
-        Ok(Self { timeout: limit, breaker, ..Self::new(&scope, name, store, true) })
+        Ok(Self { timeout: limit, breaker, ..Self::new(&scope, name, store, true, compress) })
     }
 
-    fn new(scope: &Arc<Scope>, name: &str, store: Arc<dyn ChunkStore>, is_metered: bool) -> Self {
+    fn new(scope: &Arc<Scope>, name: &str, store: Arc<dyn ChunkStore>, is_metered: bool, compress: bool) -> Self {
+        let help = "Sizes of the chunks written to a store that compresses.";
+        let bytes = |form| {
+            scope.runtime().metrics.counter("ferry_kv_compression_bytes_total", help, &[("tier", name), ("form", form)])
+        };
         Self {
             scope: scope.clone(),
             name: name.to_owned(),
@@ -72,6 +83,7 @@ impl Tier {
             timeout: DEFAULT_TIMEOUT,
             meter: is_metered.then(|| Meter::new(scope, name)),
             breaker: None,
+            compression: compress.then(|| ["original", "stored"].map(bytes)),
             stale: StaleKeys::default(),
             local_claims: LocalClaims::of(scope, &*store),
             warned: Mutex::default(),
@@ -81,6 +93,14 @@ impl Tier {
 
     pub fn is_last(&self) -> bool {
         self.namespace.is_empty()
+    }
+
+    pub fn compresses(&self) -> bool {
+        self.compression.is_some()
+    }
+
+    pub fn count_stored(&self, original: u64, stored: u64) {
+        self.compression.iter().flatten().zip([original, stored]).for_each(|(counter, bytes)| counter.inc_by(bytes));
     }
 
     /// What a key is called here. One that the store would refuse, as too long or no path, goes by its hash.

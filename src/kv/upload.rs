@@ -3,7 +3,6 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use bytes::Bytes;
 use futures_util::StreamExt;
 use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
@@ -14,8 +13,7 @@ use super::destinations::Allocated;
 use super::meter::Access;
 use super::stack::Stack;
 use super::write::{Change, EVERY_LEVEL, Write};
-use crate::chunks::{Batch, Cache, ChunkStore, Destination, Item, PutMode, Record};
-use crate::memory::Source;
+use crate::chunks::{Batch, Cache, ChunkStore, Content, Destination, Item, PutMode, Record};
 use crate::runtime::codes::FERRY_PRIORITY_PUT;
 use crate::runtime::units::KIB;
 use crate::runtime::{Error, Job, Result, Status};
@@ -127,16 +125,16 @@ impl Uploader {
         let (Item { index, key, data: size }, front) = (&turn.item, &self.stack.tiers[0]);
         let _share = self.memory_share.acquire_many(size.div_ceil(KIB).min(memory_share(&self.stack)) as u32).await;
         let _memory = self.stack.scope.runtime().memory.acquire(FERRY_PRIORITY_PUT, *size).await;
-        let staged = Allocated::new(*size);
+        let staged = Allocated::passing(*size);
         let items = vec![Item { index: *index, key: front.name_of(key), data: staged.clone() as Arc<dyn Destination> }];
         let batch = Batch { items, request: turn.request, job: job.clone() };
         let (_, read) = front.call(Access::Get, batch, ChunkStore::get).next().await.expect("each item has an answer");
         let record = read.map_err(|error| error.context("the first tier no longer has it"))?;
-        self.put(turn, &record, Arc::new(Bytes::from(staged.take())), job).await
+        self.put(turn, &record, staged.take_content(), job).await
     }
 
     /// While the last store is down, the tiers between take the chunk at its first turn.
-    async fn put(&self, turn: &Turn, record: &Record, source: Arc<dyn Source>, job: Job) -> Result<()> {
+    async fn put(&self, turn: &Turn, record: &Record, source: Arc<Content>, job: Job) -> Result<()> {
         let put = Some(PutMode { layering: record.layering(), ..PutMode::default() });
         let (mut write, mut result) = (Write::new(turn.item.index, turn.item.key.clone(), Some(source)), Ok(0));
         write.levels = EVERY_LEVEL << 1;

@@ -14,8 +14,8 @@ use super::backlog::{Backlog, Room};
 use super::meter::Access;
 use super::stack::Stack;
 use super::tier::Tier;
-use crate::chunks::{Batch, ChunkStore, Event, Fill, Item, KeyHold, Pin, PutMode};
-use crate::memory::{HostCopy, Source};
+use crate::chunks::{Batch, ChunkStore, Content, Event, Fill, Item, KeyHold, Pin, PutMode};
+use crate::memory::HostCopy;
 use crate::runtime::{Job, Result, Status};
 
 /// As `Write::levels`.
@@ -33,7 +33,7 @@ pub struct Change {
 pub struct Write {
     pub index: usize,
     pub key: String,
-    pub source: Option<Arc<dyn Source>>,
+    pub source: Option<Arc<Content>>,
     /// A bit for each level that it is for.
     pub levels: u32,
     /// The last store's, which a delete that fails in a tier spoils.
@@ -50,7 +50,7 @@ pub struct Write {
 }
 
 impl Write {
-    pub fn new(index: usize, key: String, source: Option<Arc<dyn Source>>) -> Self {
+    pub fn new(index: usize, key: String, source: Option<Arc<Content>>) -> Self {
         let (claim, _host_copy, room, pin, hold) = Default::default();
         Self { index, key, source, levels: EVERY_LEVEL, result: Ok(0), claim, _host_copy, room, pin, hold }
     }
@@ -146,7 +146,10 @@ impl Stack {
         }
         let (sender, mut ended) = unbounded_channel();
         for write in writes {
-            let _ = sender.send(Write { _host_copy: write.source.as_deref().and_then(HostCopy::of), ..write });
+            let _ = sender.send(Write {
+                _host_copy: write.source.as_ref().and_then(|source| HostCopy::of(&*source.original)),
+                ..write
+            });
         }
         drop(sender);
         let stage = |level: usize| {
@@ -252,6 +255,7 @@ impl Tier {
         let (began, request, job, names) = (self.stale.now(), *request, job.clone(), names.into_iter());
         let mut results = match put {
             Some(mode) => {
+                let mode = PutMode { compress: self.compresses(), ..mode };
                 let sources = writes.iter().map(|write| write.source.clone().expect("each item of a put has one"));
                 let items = names.zip(sources).map(|((index, key), data)| Item { index, key, data }).collect();
                 self.call(Access::Put, Batch { items, request, job }, |store, batch| store.put(batch, mode))
@@ -269,6 +273,7 @@ impl Tier {
                 // A tier holds no chunk under a name that it refuses.
                 Err(error) if error.status == Status::Invalid && put.is_none() && !self.is_last() => Ok(0),
                 result => result.map(|record| {
+                    self.count_stored(record.size, record.stored_size());
                     write.pin = record.pin;
                     record.size
                 }),

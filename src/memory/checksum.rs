@@ -44,9 +44,11 @@ impl Crc {
         format!("{STORED_PREFIX}{:08x}", self.value)
     }
 
-    /// `None` for a later version or another algorithm, which this one cannot check.
+    /// `None` for a later version or another algorithm, which this one cannot check. A comma may start other fields.
     pub fn parse_stored(text: &str) -> Result<Option<u32>> {
-        let Some(digits) = text.strip_prefix(STORED_PREFIX) else { return Ok(None) };
+        let Some(digits) = text.strip_prefix(STORED_PREFIX).and_then(|rest| rest.split(',').next()) else {
+            return Ok(None);
+        };
         let is_sound = digits.len() == 8 && digits.bytes().all(|digit| digit.is_ascii_hexdigit());
         let value = u32::from_str_radix(digits, 16).ok().filter(|_| is_sound);
         value.map(Some).ok_or_else(|| Status::Corrupt.error(format!("its stored checksum '{text:.40}' is malformed")))

@@ -18,6 +18,7 @@ impl Owner {
             | "memory_budget" | "pinned_pool" | "cuda_batch" | "cuda_kernel" | "host_copy_budget" | "bulk_rate"
             | "copy" | "receive" => Some(Self::Runtime),
             "require_checksum"
+            | "compress"
             | "size_cache_entries"
             | "hit_ttl"
             | "miss_ttl"

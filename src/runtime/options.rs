@@ -52,11 +52,13 @@ impl Options {
     }
 
     pub fn flag(&mut self, name: &'static str, default: bool) -> Result<bool> {
-        self.typed(name, default, &default, "true or false", |text| match text {
-            "true" | "yes" | "on" | "1" => Some(true),
-            "false" | "no" | "off" | "0" => Some(false),
-            _ => None,
-        })
+        self.typed(name, default, &default, "true or false", parse_flag)
+    }
+
+    /// `None` for `auto`, the default.
+    pub fn flag_or_auto(&mut self, name: &'static str) -> Result<Option<bool>> {
+        let parse = |text: &str| if text == "auto" { Some(None) } else { parse_flag(text).map(Some) };
+        self.typed(name, None, &"auto", "true, false or auto", parse)
     }
 
     /// One of `choices`, whose names are in lower case. The first is the default.
@@ -178,6 +180,14 @@ pub fn locate(settings: &[Setting], error: Error) -> Error {
     match own.or_else(group).and_then(|setting| setting.place.as_ref()) {
         Some(place) => error.context(place),
         None => error,
+    }
+}
+
+fn parse_flag(text: &str) -> Option<bool> {
+    match text {
+        "true" | "yes" | "on" | "1" => Some(true),
+        "false" | "no" | "off" | "0" => Some(false),
+        _ => None,
     }
 }
 

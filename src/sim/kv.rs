@@ -3,7 +3,7 @@
 use std::ops::RangeInclusive;
 
 use super::history::explains;
-use super::world::{LARGEST, Memory, World, random_bytes};
+use super::world::{Memory, World};
 use crate::kv::{Item, Kv};
 use crate::runtime::Status;
 use crate::runtime::codes::*;
@@ -24,18 +24,18 @@ pub async fn step(world: &World) {
     let prefix = [0, 0, FERRY_FLAG_PREFIX][fastrand::usize(..3)];
     let put_flags = [0, 0, FERRY_FLAG_SINGLE_PUT, FERRY_FLAG_CREATE_ONLY][fastrand::usize(..4)];
     match fastrand::u8(..20) {
-        0..8 => get(world, &keys, LARGEST, FERRY_FLAG_ALLOW_SHORT | prefix).await,
-        8 => get(world, &keys, fastrand::usize(..LARGEST), prefix).await,
+        0..8 => get(world, &keys, world.largest_chunk(), FERRY_FLAG_ALLOW_SHORT | prefix).await,
+        8 => get(world, &keys, fastrand::usize(..world.largest_chunk()), prefix).await,
         9..13 => exists(world, &keys, [0, FERRY_FLAG_PREFETCH][fastrand::usize(..2)] | prefix).await,
-        13..19 => put(world, &keys, 0..=LARGEST, put_flags).await,
+        13..19 => put(world, &keys, 0..=world.largest_chunk(), put_flags).await,
         _ => delete(world, &keys).await,
     }
 }
 
 pub async fn audit(world: &World) {
     let keys: Vec<_> = (0..KEYS).map(key).collect();
-    get(world, &keys, LARGEST, FERRY_FLAG_ALLOW_SHORT | FERRY_FLAG_PREFIX).await;
-    get(world, &keys, LARGEST, FERRY_FLAG_ALLOW_SHORT).await;
+    get(world, &keys, world.largest_chunk(), FERRY_FLAG_ALLOW_SHORT | FERRY_FLAG_PREFIX).await;
+    get(world, &keys, world.largest_chunk(), FERRY_FLAG_ALLOW_SHORT).await;
 }
 
 pub async fn get(world: &World, keys: &[String], room: usize, flags: u32) {
@@ -59,7 +59,7 @@ async fn exists(world: &World, keys: &[String], flags: u32) {
 }
 
 pub async fn put(world: &World, keys: &[String], sizes: RangeInclusive<usize>, flags: u32) {
-    let values: Vec<_> = keys.iter().map(|_| random_bytes(fastrand::usize(sizes.clone()))).collect();
+    let values: Vec<_> = keys.iter().map(|_| world.random_chunk(fastrand::usize(sizes.clone()))).collect();
     let (memory, mut began): (Vec<_>, _) = (values.iter().map(|value| Memory::holding(value)).collect(), Vec::new());
     let (kv, failed_flushes) = (world.kv(), world.failed_flushes.get());
     let done = world.request(&memory, flags, |submit| {

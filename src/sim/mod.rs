@@ -49,6 +49,7 @@ const MUST_OCCUR: &[&str] = &[
     "cut off",
     "good chunks fell",
     "offload skipped",
+    "compressed",
     "ferry_cache_evictions_total",
     "ferry_cache_repairs_total",
     "ferry_kv_backlog_lost_total",
@@ -69,7 +70,7 @@ fn simulate(seed: u64, is_calm: bool, clients: impl AsyncFnOnce(&World)) -> Repo
     fastrand::seed(seed);
     let executor = tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
     // After a failure, releasing the runtime would wait for tasks that nothing runs any more.
-    let world = ManuallyDrop::new(executor.block_on(async { World::new(is_calm) }));
+    let world = ManuallyDrop::new(executor.block_on(async { World::new(is_calm, seed.is_multiple_of(3)) }));
     let whole_run = async {
         clients(&world).await;
         world.close().await

@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 
 use super::history::{explains, says};
 use super::kv;
-use super::world::{Memory, TIERS_DIFFER, World, random_bytes};
+use super::world::{Memory, TIERS_DIFFER, World};
 use crate::kv::Kv;
 use crate::kv::paged::{Layout, Prompt};
 use crate::memory::Layering;
@@ -20,9 +20,11 @@ const KEYS: usize = 4;
 const LAYERS: usize = 3;
 /// Slices straddle the store's parts.
 const BLOCK: usize = 29;
-const SLICE: usize = 2 * BLOCK;
-const CHUNK: usize = 2 * LAYERS * SLICE;
 const COMPUTED: u8 = 0xc3;
+
+fn chunk_len(world: &World) -> usize {
+    2 * LAYERS * 2 * BLOCK * world.scale
+}
 
 fn keys(range: Range<usize>) -> Vec<String> {
     range.map(|index| format!("paged-{index}")).collect()
@@ -34,8 +36,8 @@ pub async fn step(world: &World) {
     match fastrand::u8(..12) {
         0..6 => restore(world, keys).await,
         6..9 => offload(world, keys).await,
-        9 => kv::get(world, &keys, CHUNK, FERRY_FLAG_PREFIX).await,
-        10 => kv::put(world, &keys[..1], CHUNK..=CHUNK, 0).await,
+        9 => kv::get(world, &keys, chunk_len(world), FERRY_FLAG_PREFIX).await,
+        10 => kv::put(world, &keys[..1], chunk_len(world)..=chunk_len(world), 0).await,
         _ => kv::delete(world, &keys[..1]).await,
     }
 }
@@ -49,13 +51,14 @@ pub async fn audit(world: &World) {
 struct Cache {
     memory: Memory,
     table: Vec<u32>,
+    block: usize,
 }
 
 impl Cache {
-    fn new(content: &[u8]) -> Self {
-        let mut table: Vec<_> = (0..2 * (content.len() / CHUNK) as u32).collect();
+    fn new(world: &World, content: &[u8]) -> Self {
+        let mut table: Vec<_> = (0..2 * (content.len() / chunk_len(world)) as u32).collect();
         fastrand::shuffle(&mut table);
-        Self { memory: Memory::contiguous(content), table }
+        Self { memory: Memory::contiguous(content), table, block: BLOCK * world.scale }
     }
 
     fn prompt(&self) -> Prompt {
@@ -64,13 +67,13 @@ impl Cache {
             memory: FERRY_MEMORY_HOST,
             layering: Layering { planes: 2, layers: LAYERS, slices: None },
             dtype: None,
-            bases: (0..2 * LAYERS).map(|slice| start + (slice * count * BLOCK) as u64).collect(),
+            bases: (0..2 * LAYERS).map(|slice| start + (slice * count * self.block) as u64).collect(),
             block_count: count as u64,
             block_tokens: 1,
             chunk_tokens: 2,
             heads: 1,
-            head_bytes: BLOCK as u64,
-            block_stride: BLOCK as u64,
+            head_bytes: self.block as u64,
+            block_stride: self.block as u64,
             token_stride: 0,
             head_stride: 0,
             window_tokens: 0,
@@ -85,7 +88,7 @@ impl Cache {
         [layer, LAYERS + layer].into_iter().flat_map(move |slice| {
             [0, 1].map(|block| {
                 [2 * slice + block, slice * self.table.len() + self.table[2 * chunk + block] as usize]
-                    .map(|place| place * BLOCK..(place + 1) * BLOCK)
+                    .map(|place| place * self.block..(place + 1) * self.block)
             })
         })
     }
@@ -102,9 +105,10 @@ impl Cache {
 }
 
 async fn restore(world: &World, keys: Vec<String>) {
-    let (began, count, cache) = (world.history.now(), keys.len(), Cache::new(&vec![0; keys.len() * CHUNK]));
+    let (began, count, cache) =
+        (world.history.now(), keys.len(), Cache::new(world, &vec![0; keys.len() * chunk_len(world)]));
     // By layer the good chunks, and by chunk what its layers held when they were announced.
-    let seen = Arc::new(Mutex::new((Vec::new(), vec![[0; CHUNK]; count])));
+    let seen = Arc::new(Mutex::new((Vec::new(), vec![vec![0; chunk_len(world)]; count])));
     let (engine, own) = (cache.clone(), seen.clone());
     let on_layer = Box::new(move |layer, good| {
         let (goods, contents) = &mut *own.lock();
@@ -147,16 +151,16 @@ async fn restore(world: &World, keys: Vec<String>) {
 
 /// For a calm world. Gives the number of chunks that it stored.
 pub async fn offloaded(world: &World, kv: &Kv, keys: &[String]) -> usize {
-    let cache = Cache::new(&random_bytes(keys.len() * CHUNK));
+    let cache = Cache::new(world, &world.random_chunk(keys.len() * chunk_len(world)));
     let submit = |submit| kv.offload(keys.to_vec(), cache.prompt(), submit);
     let done = world.request(std::slice::from_ref(&cache.memory), 0, submit).await.unwrap();
     (0..keys.len()).filter(|chunk| done.item(*chunk).bytes > 0).count()
 }
 
 async fn offload(world: &World, keys: Vec<String>) {
-    let (asked, cache) = (world.history.now(), Cache::new(&random_bytes(keys.len() * CHUNK)));
+    let (asked, cache) = (world.history.now(), Cache::new(world, &world.random_chunk(keys.len() * chunk_len(world))));
     let value = |chunk| {
-        let mut content = vec![0; CHUNK];
+        let mut content = vec![0; chunk_len(world)];
         (0..LAYERS).for_each(|layer| cache.read_layer(chunk, layer, &mut content));
         Some(Bytes::from(content))
     };

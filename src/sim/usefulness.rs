@@ -8,7 +8,7 @@ use tokio::time::sleep;
 
 use super::kv::items;
 use super::paged;
-use super::world::{LARGEST, Memory, World, random_bytes};
+use super::world::{Memory, World};
 use crate::kv::Kv;
 use crate::runtime::Status;
 
@@ -39,7 +39,7 @@ fn stack(world: &World, more: &str) -> Kv {
 }
 
 async fn put(world: &World, kv: &Kv, keys: &[String]) -> Vec<Bytes> {
-    let values: Vec<_> = keys.iter().map(|_| random_bytes(LARGEST)).collect();
+    let values: Vec<_> = keys.iter().map(|_| world.random_chunk(world.largest_chunk())).collect();
     let memory: Vec<_> = values.iter().map(|value| Memory::holding(value)).collect();
     let done = world.request(&memory, 0, |submit| kv.put(items(keys, &memory), submit)).await.unwrap();
     assert!(done.is_ok() && world.request(&[], 0, |submit| kv.flush(submit)).await.unwrap().is_ok());
@@ -48,7 +48,7 @@ async fn put(world: &World, kv: &Kv, keys: &[String]) -> Vec<Bytes> {
 
 /// `None` for a miss. `World::request` fails any other status, such as that of a missed deadline.
 async fn get(world: &World, kv: &Kv, keys: &[String]) -> Vec<Option<Bytes>> {
-    let memory: Vec<_> = keys.iter().map(|_| Memory::empty(LARGEST)).collect();
+    let memory: Vec<_> = keys.iter().map(|_| Memory::empty(world.largest_chunk())).collect();
     let done = world.request(&memory, 0, |submit| kv.get(items(keys, &memory), submit)).await.unwrap();
     let content = |index: usize| (done.item(index).status == Status::Ok).then(|| done.contents[index].clone().into());
     (0..keys.len()).map(content).collect()
@@ -149,7 +149,7 @@ async fn the_nearest_tier_serves_a_hit(world: &World) {
 async fn what_a_closed_handle_left_is_uploaded_by_another(world: &World) {
     let (keys, heir) = (keys("left", fastrand::usize(1..8)), stack(world, ""));
     let closed = stack(world, &format!("{SLOW_LINK} write=behind max_backlog=1MiB"));
-    let memory: Vec<_> = keys.iter().map(|_| Memory::holding(&random_bytes(LARGEST))).collect();
+    let memory: Vec<_> = keys.iter().map(|_| Memory::holding(&world.random_chunk(world.largest_chunk()))).collect();
     assert!(world.request(&memory, 0, |submit| closed.put(items(&keys, &memory), submit)).await.unwrap().is_ok());
     sleep(Duration::from_millis(fastrand::u64(..300))).await;
     closed.close();

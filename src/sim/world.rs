@@ -25,6 +25,8 @@ use crate::runtime::{Delivery, Launch, Options, Outcome, Request, Result, Runtim
 use crate::store::{self, Location, Opener};
 use crate::transfer;
 
+/// By this, chunks and their parts are large enough to compress.
+const COMPRESSIBLE_SCALE: usize = 18;
 /// Several parts.
 pub const LARGEST: usize = 4 * PART_SIZE as usize;
 /// What memory holds where nothing may write: around the spans, and all over once its request has completed.
@@ -127,6 +129,8 @@ pub struct World {
     runtime: Runtime,
     networks: [Network; 2],
     pub tiers: Tiers,
+    /// Of the sizes of chunks.
+    pub scale: usize,
     handles: RefCell<Option<Handles>>,
     pub history: History,
     pub failed_flushes: Cell<u64>,
@@ -142,7 +146,7 @@ impl World {
     pub const LAST_STORE: &str = "mem://last/kv";
 
     /// A calm one has no faults from the start, and roomy caches.
-    pub fn new(is_calm: bool) -> Self {
+    pub fn new(is_calm: bool, compresses: bool) -> Self {
         let limits = format!("bulk_rate=1MiB max_requests={}", if is_calm || fastrand::bool() { 1000 } else { 4 });
         let layers: [Setup; 1] = [transfer::set_up];
         let runtime = Runtime::on(tokio::runtime::Handle::current(), options(&limits), &layers).unwrap();
@@ -163,9 +167,21 @@ impl World {
             }))
         });
         let (handles, history, failed_flushes, lent, trace, counts) = Default::default();
-        let (began, is_calm) = (Instant::now(), is_calm.into());
-        let world =
-            Self { runtime, networks, tiers, handles, history, failed_flushes, is_calm, lent, began, trace, counts };
+        let (began, is_calm, scale) = (Instant::now(), is_calm.into(), if compresses { COMPRESSIBLE_SCALE } else { 1 });
+        let world = Self {
+            runtime,
+            networks,
+            tiers,
+            scale,
+            handles,
+            history,
+            failed_flushes,
+            is_calm,
+            lent,
+            began,
+            trace,
+            counts,
+        };
         world.reopen();
         world
     }
@@ -189,9 +205,31 @@ impl World {
         self.handles.replace(Some(Handles { kv: kv.collect(), fs, checkpoints }));
     }
 
-    /// Another handle on the last store.
+    /// Another handle on the last store. Where chunks can compress, each of its stores may or may not.
     pub fn open_kv(&self, settings: &str) -> Kv {
-        self.open_url(Self::LAST_STORE, settings)
+        if self.scale == 1 {
+            return self.open_url(Self::LAST_STORE, settings);
+        }
+        let (mut all, part_size) =
+            (format!("{settings} compress={}", fastrand::bool()), PART_SIZE as usize * self.scale);
+        for name in ["ram", "disk", "far"].into_iter().filter(|name| settings.contains(&format!("tier.{name}="))) {
+            all += &format!(" tier.{name}.compress={}", fastrand::bool());
+            all.extend((name == "far").then(|| format!(" tier.far.part_size={part_size}")));
+        }
+        self.open_url(Self::LAST_STORE, &format!("{all} part_size={part_size}"))
+    }
+
+    pub fn largest_chunk(&self) -> usize {
+        LARGEST * self.scale
+    }
+
+    /// Where chunks can compress, most are like bf16.
+    pub fn random_chunk(&self, len: usize) -> Bytes {
+        let mut bytes = Vec::from(random_bytes(len));
+        if self.scale > 1 && fastrand::u8(..4) > 0 {
+            bytes.iter_mut().skip(1).step_by(2).for_each(|high| *high = *high & 0x83 | 0x3c);
+        }
+        bytes.into()
     }
 
     pub fn open_url(&self, url: &str, settings: &str) -> Kv {
@@ -319,6 +357,11 @@ impl World {
             let name = series.split('{').next().unwrap();
             assert!(!BUDGETS.contains(&name) || value == "0", "a budget was not returned: {series} is {value}");
             *totals.entry(name).or_default() += value.parse::<f64>().unwrap();
+            if series.contains(r#"form="stored""#)
+                && !text.contains(&format!("{} {value}\n", series.replace("stored", "original")))
+            {
+                *counts.entry("compressed".into()).or_default() += 1;
+            }
         }
         assert!(BUDGETS[..if self.tiers.is_behind { 7 } else { 5 }].iter().all(|name| totals.contains_key(name)));
         assert_eq!(totals["ferry_requests_total"] as u64, counts["requests"], "not every request completed once");

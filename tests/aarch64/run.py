@@ -32,7 +32,10 @@ def emulate(program, *sources):
 
 if missing := [name for name in (f"{CROSS}-g++", "qemu-aarch64") if not shutil.which(name)]:
     sys.exit(f"{' and '.join(missing)} not found: install g++-{CROSS} and qemu-user")
-library = tools.build_with_std(TARGET, build, {"CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER": f"{CROSS}-gcc"})
+prefix = "CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU"
+cargo = {f"{prefix}_LINKER": f"{CROSS}-gcc", f"{prefix}_RUNNER": f"qemu-aarch64 -L /usr/{CROSS}"}
+tools.build_with_std(TARGET, build, cargo, "test", "--package=ferry-segment")
+library = tools.build_with_std(TARGET, build, cargo)
 for folder, source in {"bin": library, "lib": BUILD / "lib" / "libferry.so.1"}.items():
     (build / folder).mkdir(exist_ok=True)
     shutil.copy(source, build / folder / "libferry.so.1")

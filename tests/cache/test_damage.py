@@ -47,7 +47,7 @@ def test_a_damaged_chunk_is_corrupt_once_and_then_missing(open_cache, url):
 
 
 def test_damage_to_the_entry_of_a_put_under_way_is_not_sealed_in(open_cache, url):
-    kv, data = open_cache(max_bytes=PAGES * PAGE), noise(12345)
+    kv, data = open_cache(max_bytes=PAGES * PAGE, compress="false"), noise(12345)
     source, size_word = cuda.DeviceMemory(data), struct.pack("<Q", len(data))
     with cuda.paused():
         put = kv.put({"key": source.span()})

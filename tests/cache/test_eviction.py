@@ -18,9 +18,9 @@ def pages(*keys, count=1):
 
 def test_it_takes_as_many_small_chunks_as_fit_and_no_more_room(open_cache, url, runtime):
     kv, keys = open_cache(max_bytes="8MiB"), [f"{'org/model@' * 12}{i}" for i in range(512)]
-    kv.put(dict.fromkeys(keys, bytes(PAGE))).ok()
+    kv.put(dict.fromkeys(keys, noise(PAGE))).ok()
     assert sorted(kv.keys()) == sorted(keys) and runtime.metric("ferry_cache_evictions_total") == 0
-    kv.put({f"large {i}": bytes(3 * MIB) for i in range(9)}).ok()
+    kv.put({f"large {i}": noise(3 * MIB) for i in range(9)}).ok()
     assert sorted(file_of(url).parent.iterdir()) == [file_of(url), index_of(url)]
     assert 8 * MIB < sum(path.stat().st_blocks for path in file_of(url).parent.iterdir()) * 512 <= (8 + 16) * MIB
     kept = sum(entry.size for entry in kv.list().entries)
@@ -128,14 +128,14 @@ def test_what_was_deleted_while_the_lock_was_busy_goes_before_any_live_chunk(ope
 
 def test_puts_that_together_exceed_the_cache_all_succeed(open_cache):
     kv = open_cache(max_bytes="1MiB")
-    requests = [kv.put({f"{i} {j}": bytes(700 * KIB) for j in range(4)}) for i in range(6)]
+    requests = [kv.put({f"{i} {j}": noise(700 * KIB) for j in range(4)}) for i in range(6)]
     assert [request.wait() for request in requests] == ["OK"] * 6 and len(kv.keys()) == 1
 
 
 def test_a_chunk_may_fill_the_cache_but_not_exceed_it(open_cache):
     kv = open_cache(max_bytes="1MiB")
     kv.put({"whole": noise(MIB)}).ok()
-    request = kv.put({"more": bytes(MIB + 1)})
+    request = kv.put({"more": noise(MIB + 1)})
     assert request.wait() == "INVALID" and "more than the whole cache (option max_bytes is 1MiB)" in request.errors[0]
     assert kv.read("whole", MIB) == noise(MIB)
 

@@ -40,14 +40,14 @@ def test_eight_processes_under_random_kills_and_stops(open_cache, url):
 
 def test_a_stuck_put_keeps_its_pages_until_its_process_dies_though_its_child_lives_on(open_cache, url):
     kv = open_cache(max_bytes="1MiB")
-    with Peer("hang", 48 * PAGE, url, {}) as peer:
+    with Peer("hang", 48 * PAGE, url, {"compress": "false"}) as peer:
         eventually(lambda: "hung" in peer.output())
         kv.put({"small": noise(16 * PAGE)}).ok()
-        request = kv.put({"large": bytes(17 * PAGE)}, timeout_ms=300)
+        request = kv.put({"large": noise(17 * PAGE)}, timeout_ms=300)
         assert request.wait() == "TIMEOUT" and kv.keys() == ["small"]
         peer.process.kill()
         try:
-            kv.put({"large": bytes(48 * PAGE)}).ok()
+            kv.put({"large": noise(48 * PAGE)}).ok()
         finally:
             os.killpg(peer.process.pid, signal.SIGKILL)
     assert sorted(kv.keys()) == ["large", "small"]

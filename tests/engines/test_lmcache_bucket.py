@@ -6,6 +6,7 @@ import pytest
 
 from support import lmcache
 from support.abi import FerryError
+from support.compression import real_kv
 from support.kv import KIB, MIB, Kv, noise
 from support.minio import ACCESS_KEY, DOMAIN, SECRET_KEY
 from support.processes import run
@@ -57,6 +58,12 @@ def test_lmcache_finds_and_reads_what_ferry_wrote(runtime, hosted, tmp_path, siz
     assert connector("get", hosted, size, tmp_path, PROMPT) == [True, True, False]
     assert all((tmp_path / str(index)).read_bytes() == noise(size, index) for index in range(2))
     assert not (tmp_path / "2").exists()
+
+
+def test_lmcache_does_not_take_a_compressed_chunk_for_its_own(runtime, hosted, tmp_path):
+    kv = Kv(runtime, f"s3://{hosted.host}", tls=False, compress="true", **BY_HOST)
+    kv.put(dict.fromkeys(Keys(PROMPT[:256], **NAMING).names, real_kv(MIB))).ok()
+    assert connector("get", hosted, MIB, tmp_path, PROMPT[:256]) == [True] and not (tmp_path / "0").exists()
 
 
 def test_require_checksum_refuses_only_chunks_that_have_none(runtime, minio, bucket):

@@ -6,6 +6,7 @@ import json
 import pytest
 
 from support import lmcache, pytorch
+from support.compression import real_kv
 from support.kv import MIB, Kv, noise
 from support.processes import run
 from support.tokens import names
@@ -37,3 +38,8 @@ def test_each_reads_what_the_other_wrote(runtime, valkey):
     assert len(set(stored) - set(digests(chunks.values()))) == 3
     assert kv.exists(*keys).ok().sizes == [CHUNK_BYTES] * 3
     assert digests(kv.read(key, CHUNK_BYTES) for key in keys) == stored
+
+
+def test_lmcache_does_not_take_a_compressed_chunk_for_its_own(runtime, valkey):
+    Kv(runtime, valkey.url, compress="true").put(dict.fromkeys(names(PROMPT, model=MODEL), real_kv(CHUNK_BYTES))).ok()
+    assert manager("load", valkey) == []

@@ -60,7 +60,7 @@ def together(first, count):
 
 def keys_asked(valkey):
     stats = valkey.call("INFO", "commandstats").decode()
-    return sum(map(int, re.findall(r"cmdstat_(?:mget|strlen):calls=(\d+)", stats)))
+    return sum(map(int, re.findall(r"cmdstat_mget:calls=(\d+)", stats)))
 
 
 def test_every_store_stops_at_the_first_failure(runtime, kv_store):

@@ -66,13 +66,13 @@ def rustc(*words: str) -> str:
     return subprocess.check_output(["rustc", *words], text=True).strip()
 
 
-def build_with_std(target: str, folder: Path, env: dict[str, str]) -> Path:
+def build_with_std(target: str, folder: Path, env: dict[str, str], *action: str) -> Path:
     """A debug library, with Rust's standard library built from source too. A stable toolchain can, if told to."""
     source = conda("rust-src", f"rust-src={rustc('--version').split()[1]}") / "lib/rustlib/src/rust/library"
     unstable = {"RUSTC_BOOTSTRAP": "1", "__CARGO_TESTS_ONLY_SRC_ROOT": str(source)}
     command = [
         "cargo",
-        "build",
+        *(action or ["build"]),
         "--locked",
         "--lib",
         "-Zbuild-std",

@@ -82,7 +82,11 @@ fn describe(args: &Args, target: &Target, count: u64, gpu: Option<&Gpu>) -> Resu
 fn measure(args: &Args, kv: &Kv, keys: &[&str], gpu: Option<&Gpu>) -> Result<()> {
     let lanes = keys.len().min(args.concurrency.into());
     let mut expected = allocate(args.size)?;
-    fastrand::fill(&mut expected);
+    for value in expected.as_chunks_mut().0 {
+        // Bell-shaped bf16, which compresses about as well as real KV.
+        let sum: f32 = std::iter::repeat_with(|| fastrand::f32() - 0.5).take(3).sum();
+        *value = ((sum.to_bits() >> 16) as u16).to_le_bytes();
+    }
     // The last is the source of every put, and each of the others takes one lane's gets.
     let mut host: Vec<_> =
         (0..lanes).map(|_| allocate(args.size)).chain([Ok(expected.clone())]).collect::<Result<_>>()?;
@@ -95,6 +99,7 @@ fn measure(args: &Args, kv: &Kv, keys: &[&str], gpu: Option<&Gpu>) -> Result<()>
     phase("put", keys, lanes, args.size, |key, _| kv.put(&[(key, memory[lanes])], 0))?;
     phase("get", keys, lanes, args.size, |key, lane| kv.get(&[(key, memory[lane])]))?;
     phase("lookup", keys, lanes, 0, |key, _| kv.exists(&[key]))?;
+    report_compression(&kv.metrics()?)?;
     if let Some(gpu) = gpu {
         host = device.iter().map(|buffer| gpu.download(buffer)).collect::<Result<_>>()?;
     }
@@ -103,6 +108,24 @@ fn measure(args: &Args, kv: &Kv, keys: &[&str], gpu: Option<&Gpu>) -> Result<()>
     } else {
         Err(Error::new(FERRY_CORRUPT, "a get gave wrong bytes"))
     }
+}
+
+/// For each store that compresses.
+fn report_compression(metrics: &str) -> Result<()> {
+    let bytes = |form: &str| {
+        let start = format!("ferry_kv_compression_bytes_total{{form=\"{form}\",");
+        metrics.lines().filter_map(move |line| {
+            let (labels, value) = line.strip_prefix(&start)?.rsplit_once("\"} ")?;
+            Some((labels.rsplit('"').next()?, value.parse::<f64>().ok()?))
+        })
+    };
+    let row = |((tier, original), (_, stored)): ((&str, f64), (_, f64))| {
+        let (ratio, place) =
+            (original / stored, if tier == "store" { "the store".into() } else { format!("tier {tier}") });
+        let text = format!("Compression in {place}: {ratio:.2}x, of random bf16");
+        (stored > 0.0).then(|| (text, json!({"type": "compression", "tier": tier, "ratio": ratio})))
+    };
+    output::lines(bytes("original").zip(bytes("stored")).filter_map(row))
 }
 
 /// Makes one request for each key, from `lanes` threads.

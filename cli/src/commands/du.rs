@@ -13,8 +13,10 @@ use crate::target::{Kind, Options, Target};
 
 /// Further owners are counted together, so that memory is bounded.
 const MAX_GROUPS: usize = 10_000;
+/// Outside a cache, it takes a request to learn a compressed chunk's original size.
+const SAMPLE: usize = 100;
 
-/// Add up sizes, by model and salt; for a cache, also give its capacity, its hit rate and what awaits upload
+/// Add up sizes, by model and salt, with the compression ratio; for a cache, also give its capacity, its hit rate and what awaits upload
 #[derive(clap::Args)]
 #[command(after_help = "\
 Examples:
@@ -72,10 +74,19 @@ pub fn run(args: Args, options: Options) -> Result<()> {
     let target = Target::new(&args.url, options)?.of_chunks();
     let (kv, counter) = (target.inspect()?, output::key_counter("listing"));
     let (mut total, mut groups) = (Usage::default(), BTreeMap::<Option<Owner>, Usage>::new());
+    // A compressed chunk has an odd size, and a cache lists the original one.
+    let (mut sample, mut odd_chunks, mut odd_bytes) = (Vec::new(), 0, 0.0);
     let mut add = |page: Vec<Entry>| {
         counter.inc(page.len() as u64);
         for entry in page {
             let owner = Owner::of(&entry.name);
+            if entry.size % 2 == 1 && target.kind != Kind::Cache {
+                (odd_chunks, odd_bytes) = (odd_chunks + 1, odd_bytes + entry.size as f64);
+                sample.push(entry.clone());
+                if sample.len() > SAMPLE {
+                    sample.swap_remove(fastrand::usize(..odd_chunks).min(SAMPLE));
+                }
+            }
             let has_room = groups.len() < MAX_GROUPS || groups.contains_key(&owner);
             groups.entry(owner.filter(|_| has_room)).or_default().add(&entry);
             total.add(&entry);
@@ -101,6 +112,13 @@ pub fn run(args: Args, options: Options) -> Result<()> {
         }));
     }
     rows.push(total.row("total", json!({"type": "total"})));
+    let sampled = sample.iter().map(|entry| entry.size as f64).sum::<f64>().max(1.0);
+    let saved = odd_bytes * (kv.original_sizes(&sample)?.into_iter().sum::<u64>() as f64 / sampled - 1.0);
+    if saved > 0.0 {
+        let (original, ratio) = (total.bytes + saved as u64, 1.0 + saved / total.bytes as f64);
+        let text = format!("Compression: {ratio:.2}x. The chunks hold about {}.", output::size(original));
+        rows.push((text, json!({"type": "compression", "ratio": ratio, "original_bytes": original})));
+    }
     if target.kind == Kind::Cache {
         let figures = kv.figures()?;
         let figure = |name: &str| figures.get(name).copied().unwrap_or_default() as f64;
@@ -111,10 +129,16 @@ pub fn run(args: Args, options: Options) -> Result<()> {
             }
             format!("{:.1}% of {} {kind}s", 100.0 * hits / (hits + misses), hits + misses)
         };
-        let (room, used) = (output::size(figure("max_bytes") as u64), 100.0 * total.bytes as f64 / figure("max_bytes"));
+        let (room, used) =
+            (output::size(figure("max_bytes") as u64), 100.0 * figure("used_bytes") / figure("max_bytes"));
+        let ratio = total.bytes as f64 / figure("used_bytes").max(1.0);
+        if ratio > 1.0 && args.prefix.is_empty() {
+            let text = format!("Compression: {ratio:.2}x, with the rounding to pages.");
+            rows.push((text, json!({"type": "compression", "ratio": ratio, "original_bytes": total.bytes})));
+        }
         let mut json = json!(figures);
         json["type"] = "cache".into();
-        let mut text = format!("The chunks are {used:.1}% of {room}. Hit rate: {}, {}.", rate("lookup"), rate("get"));
+        let mut text = format!("The chunks take {used:.1}% of {room}. Hit rate: {}, {}.", rate("lookup"), rate("get"));
         if figure("backlog_chunks") > 0.0 {
             let size = output::size(figure("backlog_bytes") as u64);
             text += &format!(" {} chunks, {size}, await upload.", figure("backlog_chunks"));

@@ -3,7 +3,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::request::pages;
-use super::{Entry, Memory, Owned, Request, Texts, allocate, c};
+use super::{Entry, Memory, Owned, Request, Texts, allocate, c, check};
 use crate::error::Result;
 use crate::ffi::{Handle, api, ferry_item, ferry_span, ferry_submit};
 
@@ -55,9 +55,25 @@ impl Kv {
         self.batch(api().kv_get, 0, items.iter().map(|(key, memory)| item(key, Some(&memory.0))))
     }
 
+    /// The size of each listed chunk as a get gives it. A listing may have its compressed size, which is always odd.
+    pub fn original_sizes(&self, chunks: &[Entry]) -> Result<Vec<u64>> {
+        let keys: Vec<_> = chunks.iter().filter(|chunk| chunk.size % 2 == 1).map(|chunk| &*chunk.name).collect();
+        let mut found = if keys.is_empty() { Vec::new() } else { self.exists(&keys)?.items() }.into_iter();
+        let size = |chunk: &Entry| (chunk.size % 2 == 1).then(|| found.next()?.ok()).flatten().unwrap_or(chunk.size);
+        Ok(chunks.iter().map(size).collect())
+    }
+
+    /// The metrics of its runtime, as Prometheus's text.
+    pub fn metrics(&self) -> Result<String> {
+        let (mut text, mut len) = (vec![0u8; 1 << 20], 0);
+        // SAFETY: the buffer has that capacity.
+        check(unsafe { (api().runtime_metrics)(self.runtime.0, text.as_mut_ptr().cast(), text.len(), &raw mut len) })?;
+        Ok(String::from_utf8_lossy(&text[..len]).into_owned())
+    }
+
     /// The bytes of each listed chunk, or why it could not be read.
     pub fn read(&self, chunks: &[Entry]) -> Result<Vec<Result<Vec<u8>>>> {
-        let mut buffers: Vec<_> = chunks.iter().map(|chunk| allocate(chunk.size)).collect::<Result<_>>()?;
+        let mut buffers: Vec<_> = self.original_sizes(chunks)?.into_iter().map(allocate).collect::<Result<_>>()?;
         let keys = chunks.iter().map(|chunk| &*chunk.name);
         let items: Vec<_> = keys.zip(buffers.iter_mut().map(|buffer| Memory::host(buffer))).collect();
         Ok(self.get(&items)?.items().into_iter().zip(buffers).map(|(result, bytes)| result.map(|_| bytes)).collect())

@@ -7,11 +7,11 @@ use futures_util::FutureExt;
 use parking_lot::Mutex;
 use tokio::time::{Instant, timeout};
 
+use super::Cache;
 use super::attachment::HEARTBEAT;
 use super::file::CacheFile;
 use super::index::{Entry, Event, Fault, Holder, IndexWriter, KeyHash, Publication, Reservation, Stamp, Step};
 use super::waiter::LONGEST_SLEEP;
-use super::{Cache, layers_text};
 use crate::chunks::{Batch, Claim, Fill, Item, Record, Verdict};
 use crate::memory::Sink;
 use crate::runtime::{Leader, Result, SingleFlight, Status};
@@ -108,7 +108,7 @@ impl Drop for CacheFill {
 
 #[async_trait]
 impl Fill for CacheFill {
-    async fn sink(&self, size: u64) -> Result<Arc<dyn Sink>> {
+    async fn sink(&self, size: u64, may_wait: bool) -> Result<Arc<dyn Sink>> {
         let (cache, file, claim) = (&self.cache, &self.claim.file, self.claim.clone());
         Cache::check_size(file, size)?;
         // The caller is waiting for these very bytes, so there is no waiting for room.
@@ -120,18 +120,16 @@ impl Fill for CacheFill {
         if pages.is_empty() {
             return Err(Status::Busy.error("puts that are under way or await upload hold all of its room"));
         }
-        Ok(cache.sink(&self.claim, &pages, size, true))
+        Ok(cache.sink(&self.claim, &pages, size, !may_wait))
     }
 
-    async fn commit(&self, record: &Record) -> Result<()> {
-        let crc = record.crc.expect("a fill has a checksum");
-        let how = Publication {
-            crc,
-            layers: layers_text(record.layers.as_ref()),
-            stamp: self.stamp,
-            ..Publication::default()
-        };
-        self.cache.publish(&self.claim.file, vec![(self.claim.clone(), how)]).await.remove(0).map(drop)
+    async fn commit(&self, record: &Record) -> Result<u64> {
+        let how = Publication { stamp: self.stamp, ..Publication::of(record) };
+        self.cache
+            .publish(&self.claim.file, vec![(self.claim.clone(), how)])
+            .await
+            .remove(0)
+            .map(|_| record.stored_size())
     }
 
     fn stop_sharing(&self) {

@@ -16,6 +16,7 @@ mod put;
 mod ram;
 mod read;
 mod removals;
+mod text;
 mod upload;
 mod waiter;
 
@@ -41,9 +42,9 @@ pub use self::index::{Event, Pin};
 pub use self::removals::Watchlist;
 pub use self::upload::KeyHold;
 use self::waiter::Waiter;
-use super::{Batch, Checks, ChunkStore, Claim, Destination, Item, Lookup, Medium, PutMode, Record, Results};
+use super::{Batch, Checks, ChunkStore, Claim, Content, Destination, Item, Lookup, Medium, PutMode, Record, Results};
 use crate::disk::Disk;
-use crate::memory::{self, Buffer, Crc, DataPath, FRAME, LayerSums, Sink, Source, Spans, pieces};
+use crate::memory::{self, Buffer, Crc, DataPath, FRAME, Sink, Source, Spans, pieces};
 use crate::runtime::codes::{FERRY_FLAG_PREFIX, FERRY_MEMORY_HOST};
 use crate::runtime::units::{MIB, format_size};
 use crate::runtime::{Error, Job, Options, PrioritySemaphore, Result, Scope, Status, in_parallel};
@@ -253,10 +254,6 @@ impl Cache {
     }
 }
 
-fn layers_text(layers: Option<&LayerSums>) -> String {
-    layers.and_then(LayerSums::stored).unwrap_or_default()
-}
-
 fn missing() -> Error {
     Status::NotFound.error("no such chunk")
 }
@@ -267,7 +264,7 @@ impl ChunkStore for Cache {
         batch.reporting(|batch, reporter| self.read(batch, reporter))
     }
 
-    fn put(self: Arc<Self>, batch: Batch<Arc<dyn Source>>, mode: PutMode) -> Results {
+    fn put(self: Arc<Self>, batch: Batch<Arc<Content>>, mode: PutMode) -> Results {
         batch.reporting(move |batch, reporter| self.write(batch, mode, reporter))
     }
 
@@ -282,8 +279,7 @@ impl ChunkStore for Cache {
                 let kind = if lookup == Lookup::Layering { Use::Uncounted } else { Use::Lookup };
                 for (place, item) in items.iter().enumerate() {
                     let entry = file.find(hash_of(item), ttl);
-                    let layers = entry.filter(|_| lookup == Lookup::Layering).and_then(|entry| file.layers_of(&entry));
-                    found.push(entry.map(|entry| (entry.record.size, layers)));
+                    found.push(file.read_record(entry, ttl, lookup == Lookup::Layering));
                     if let Some(entry) = entry.filter(|_| touches) {
                         reused += file.touch(&entry, stamps.of(item.index), kind);
                         last_hit = last_hit.and(Some(Some(entry)));
@@ -300,10 +296,10 @@ impl ChunkStore for Cache {
                 }
                 items.into_iter().zip(found)
             };
-            Ok(file.read_index(look_up).await?.map(move |(item, hit)| {
-                let record = hit.map(|(size, layers)| Record::from_stored(size, None, layers.as_deref()));
-                (item.index, self.named("stat", &item.key, record.ok_or_else(missing)))
-            }))
+            Ok(file
+                .read_index(look_up)
+                .await?
+                .map(move |(item, hit)| (item.index, self.named("stat", &item.key, hit.ok_or_else(missing)))))
         })
     }
 
@@ -343,7 +339,10 @@ impl ChunkStore for Cache {
                 if key.starts_with(&list.prefix) && !file.has_expired(&entry, ttl) {
                     let (version, modified_ms) =
                         (format!("{:x}-{:08x}", record.created, record.crc), (record.created / 1_000_000) as i64);
-                    page.entries.push((key, Some(Meta { size: record.size, version, modified_ms, ..Meta::default() })));
+                    page.entries.push((
+                        key,
+                        Some(Meta { size: file.size_of(&entry), version, modified_ms, ..Meta::default() }),
+                    ));
                 }
             }
             file.index.check().map(|()| page)
@@ -354,11 +353,22 @@ impl ChunkStore for Cache {
     /// Reads a byte, so that a disk which hangs gives no answer.
     async fn ping(&self) -> Result<()> {
         let file = self.file().await?;
-        let read = |file: &Arc<CacheFile>| (file.words(Region::Header).read::<4>(GETS), file.pinned_totals());
-        let (reads, [chunks, _, bytes]) = file.read_index(read).await?;
-        let names =
-            ["max_bytes", "get_hits", "get_misses", "lookup_hits", "lookup_misses", "backlog_chunks", "backlog_bytes"];
-        let figures = [file.layout.arena_bytes()]
+        let read = |file: &Arc<CacheFile>| {
+            (file.words(Region::Header).read::<4>(GETS), file.pinned_totals(), file.free_pages())
+        };
+        let (reads, [chunks, _, bytes], free) = file.read_index(read).await?;
+        let names = [
+            "max_bytes",
+            "used_bytes",
+            "get_hits",
+            "get_misses",
+            "lookup_hits",
+            "lookup_misses",
+            "backlog_chunks",
+            "backlog_bytes",
+        ];
+        let room = file.layout.arena_bytes();
+        let figures = [room, room.saturating_sub(free.saturating_mul(PAGE))]
             .into_iter()
             .chain(reads)
             .chain([chunks, bytes])

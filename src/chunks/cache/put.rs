@@ -7,16 +7,16 @@ use futures_util::future::join_all;
 
 use super::file::CacheFile;
 use super::index::{IndexWriter, KeyHash, Pin, Publication, Published, Reservation, Run, Stamps, Use};
-use super::{Cache, PART, layers_text};
-use crate::chunks::{Answer, Batch, Item, PutMode, Record, Reporter, in_groups};
-use crate::memory::{Crc, FRAME, Source};
+use super::{Cache, PART};
+use crate::chunks::{Answer, Batch, Content, Item, PutMode, Record, Reporter, Stored, in_groups};
+use crate::memory::{Crc, FRAME};
 use crate::runtime::units::MIB;
 use crate::runtime::{Error, Job, Result, Status};
 
 /// A group has at most one byte in so many of the cache, or a long prompt's tail would evict much of its head.
 const GROUP_SHARE: u64 = 128;
 
-type Chunk = Item<Arc<dyn Source>>;
+type Chunk = Item<Stored>;
 
 struct Put {
     cache: Arc<Cache>,
@@ -29,7 +29,7 @@ struct Put {
 impl Cache {
     pub(super) async fn write(
         self: Arc<Self>,
-        Batch { items, request, job }: Batch<Arc<dyn Source>>,
+        Batch { items, request, job }: Batch<Arc<Content>>,
         mode: PutMode,
         reporter: Reporter,
     ) -> Result<()> {
@@ -45,16 +45,16 @@ impl Cache {
 }
 
 impl Put {
-    async fn put_all(self: Arc<Self>, items: Vec<Chunk>) -> Vec<Answer> {
+    async fn put_all(self: Arc<Self>, items: Vec<Item<Arc<Content>>>) -> Vec<Answer> {
         let (mut answers, mut wanted) = (Vec::with_capacity(items.len()), Vec::with_capacity(items.len()));
-        let mut answer = |item: &Chunk, result| answers.push((item.index, self.cache.named("put", &item.key, result)));
-        for item in &items {
-            let hash = KeyHash::of(item.key.as_bytes());
-            match self.check(item, hash).await {
-                Ok(()) => wanted.push((item, hash)),
-                Err(error) => answer(item, Err(error)),
+        for Item { index, key, data } in items {
+            let hash = KeyHash::of(key.as_bytes());
+            match self.prepare(index, &data, hash).await {
+                Ok(data) => wanted.push((Item { index, key, data }, hash)),
+                Err(error) => answers.push((index, self.cache.named("put", &key, Err(error)))),
             }
         }
+        let mut answer = |item: &Chunk, result| answers.push((item.index, self.cache.named("put", &item.key, result)));
         let mut left = &wanted[..];
         while !left.is_empty() {
             let done = self.put_some(left, &mut answer).await.unwrap_or_else(|error| {
@@ -66,23 +66,26 @@ impl Put {
         answers
     }
 
-    async fn check(&self, item: &Chunk, hash: KeyHash) -> Result<()> {
-        Cache::check_size(&self.file, item.data.size())?;
-        let (ttl, stamp) = (self.cache.ttl, self.stamps.of(item.index));
+    async fn prepare(&self, index: usize, content: &Content, hash: KeyHash) -> Result<Stored> {
+        let (ttl, stamp) = (self.cache.ttl, self.stamps.of(index));
         let exists = move |file: &Arc<CacheFile>| {
             file.find(hash, ttl).map(|entry| file.touch(&entry, stamp, Use::Uncounted)).is_some()
         };
-        if self.mode.create_only && self.file.read_index(exists).await? { Err(overtaken()) } else { Ok(()) }
+        if self.mode.create_only && self.file.read_index(exists).await? {
+            return Err(overtaken());
+        }
+        let stored = content.to_store(self.mode).await?;
+        Cache::check_size(&self.file, stored.1.size()).map(|()| stored)
     }
 
     /// Answers as many as there is room for at once, and gives their number.
     async fn put_some(
         &self,
-        wanted: &[(&Chunk, KeyHash)],
+        wanted: &[(Chunk, KeyHash)],
         answer: &mut (impl FnMut(&Chunk, Result<Record>) + Send),
     ) -> Result<usize> {
         let (Self { cache, file, .. }, pin_within) = (self, self.mode.pin_within);
-        let asked = wanted.iter().map(|(item, hash)| (item.key.clone(), *hash, item.data.size())).collect();
+        let asked = wanted.iter().map(|(item, hash)| (item.key.clone(), *hash, item.data.1.size())).collect();
         let reserve = move |writer: &mut IndexWriter, (key, hash, size): &(String, KeyHash, u64)| match pin_within {
             Some(limit) if !writer.can_pin(*size, limit) => Ok(None),
             _ => writer.reserve(key, *hash, *size).map(Some),
@@ -92,12 +95,12 @@ impl Put {
         let copies = wanted.iter().zip(reserved).map(|((item, hash), room)| self.copy(item, *hash, room));
         for ((item, _), copied) in wanted.iter().zip(join_all(copies).await) {
             match copied {
-                Ok(publication) => _ = (written.push(*item), publications.push(publication)),
+                Ok(publication) => _ = (written.push(item), publications.push(publication)),
                 Err(error) => answer(item, Err(error)),
             }
         }
         for (item, pin) in written.into_iter().zip(cache.publish(file, publications).await) {
-            answer(item, pin.map(|pin| Record { pin: pin.map(Arc::new), ..Record::of_size(item.data.size()) }));
+            answer(item, pin.map(|pin| Record { pin: pin.map(Arc::new), ..item.data.0.clone() }));
         }
         Ok(count)
     }
@@ -109,23 +112,24 @@ impl Put {
         room: Option<(Reservation, Vec<Run>)>,
     ) -> Result<(Arc<Reservation>, Publication)> {
         let Self { cache, file, mode: PutMode { create_only, layering, pin_within, .. }, stamps, job } = self;
-        let ((reservation, pages), size) = (room.ok_or_else(too_many_pins)?, item.data.size());
-        let (reservation, slice_len) = (Arc::new(reservation), layering.and_then(|layering| layering.slice_len(size)));
-        let sink = cache.sink(&reservation, &pages, size, false);
-        let crcs = cache.copy(file, &item.data, &sink, slice_len.unwrap_or(PART), true, job).await?;
-        let (crc, layers) = match layering.filter(|_| slice_len.is_some()).map(|layering| layering.sum_up(&crcs)) {
-            Some((whole, layers)) => (whole, Some(layers)),
-            None => (crcs.into_iter().fold(Crc::default(), Crc::then), None),
-        };
+        let ((reservation, pages), (record, source)) = (room.ok_or_else(too_many_pins)?, &item.data);
+        let (reservation, mut record, is_raw) = (Arc::new(reservation), record.clone(), record.encoding.is_none());
+        let slice_len = layering.and_then(|layering| layering.slice_len(record.size)).filter(|_| is_raw);
+        let sink = cache.sink(&reservation, &pages, source.size(), false);
+        let crcs = cache.copy(file, source, &sink, slice_len.unwrap_or(PART), is_raw, job).await?;
+        match layering.filter(|_| slice_len.is_some()).map(|layering| layering.sum_up(&crcs)) {
+            Some((whole, layers)) => (record.crc, record.layers) = (Some(whole.value), Some(layers)),
+            None if is_raw => record.crc = Some(crcs.into_iter().fold(Crc::default(), Crc::then).value),
+            None => {}
+        }
         let how = Publication {
-            crc: crc.value,
-            layers: layers_text(layers.as_ref()),
             stamp: stamps.of(item.index),
             create_only: *create_only,
             ttl: cache.ttl,
             // A holder may be past the last store already, and would still replace this pin. So the put writes through.
             pin_within: pin_within.map(|limit| if file.is_held_by_any_handle(hash) { 0 } else { limit }),
             is_held: file.is_held(hash),
+            ..Publication::of(&record)
         };
         Ok((reservation, how))
     }

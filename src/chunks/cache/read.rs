@@ -12,12 +12,12 @@ use super::file::CacheFile;
 use super::format::GETS;
 use super::index::{Entry, KeyHash, Stamps, Use};
 use super::{Cache, Keeper, PART, missing};
-use crate::chunks::{Answer, Batch, Destination, IsIntact, Item, Record, Reporter, in_groups};
-use crate::memory::{Crc, FRAME, Layering, Sink, Source, pieces, pipe};
+use crate::chunks::{Answer, Batch, Destination, IsIntact, Item, Record, Reporter, codec, in_groups};
+use crate::memory::{Crc, FRAME, LayerSums, Layering, Sink, Source, pieces, pipe};
 use crate::runtime::{Job, Result, Status};
 
 /// How often a get starts again because a put has replaced its chunk.
-const ATTEMPTS: usize = 3;
+pub const ATTEMPTS: usize = 3;
 
 type Wanted = Item<Arc<dyn Destination>>;
 
@@ -56,6 +56,10 @@ struct Found {
     entry: Entry,
     source: Arc<dyn Source>,
     sink: Arc<dyn Sink>,
+    /// What the bytes of `source` should sum to.
+    crc: u32,
+    /// The bytes in the cache and their checksum, if it is compressed.
+    encoded: Option<(Arc<dyn Source>, u32)>,
 }
 
 /// A chunk that is copied a layer at a time.
@@ -165,7 +169,7 @@ impl Get {
             (hash.unwrap_or_else(|| KeyHash::of(item.key.as_bytes())), stamps.of(item.index), cache.ttl, cache.touches);
         let find = move |file: &Arc<CacheFile>| {
             let attempts = std::iter::repeat_with(|| file.find(hash, ttl)).take(ATTEMPTS).map_while(|entry| entry);
-            let mut read = attempts.map(|entry| (entry, file.runs_of(&entry), file.layers_of(&entry)));
+            let mut read = attempts.map(|entry| (entry, file.runs_of(&entry), file.record_of(&entry, true)));
             let found = read.find(|(entry, ..)| file.is_unchanged(entry));
             let mut new = Counts::default();
             if touches {
@@ -182,23 +186,31 @@ impl Get {
             let Counts { hits, all, reused_pages } = &mut *counts.lock();
             (*hits, *all, *reused_pages) = (*hits + new.hits, *all + new.all, *reused_pages + new.reused_pages);
         }
-        let (entry, pages, layers) = found.ok_or_else(missing)?;
-        let Ok(pages) = pages else {
-            self.discard(entry).await?;
-            return Err(Status::Corrupt.error("the list of its pages is damaged"));
+        let (entry, pages, record) = found.ok_or_else(missing)?;
+        let pages = pages.map_err(|_| Status::Corrupt.error("the list of its pages is damaged"));
+        let (pages, mut record) = match pages.and_then(|pages| Ok((pages, record?))) {
+            Ok(found) => found,
+            Err(error) => return self.discard(entry).await.and(Err(error)),
         };
-        let crc = cache.checks.verify.then_some(entry.record.crc);
-        let record = Record::from_stored(entry.record.size, crc, layers.as_deref());
+        let (stored, crc) = (
+            cache.source(file, Keeper::OfFile(self.clone()), &pages, entry.record.size),
+            record.crc.unwrap_or_default(),
+        );
+        let encoded = record.encoding.map(|encoding| (stored.clone(), encoding.stored.value));
+        record.crc.take_if(|_| !cache.checks.verify);
         // From a disk, the bytes that are summed are a copy.
         let is_intact = record.layers.as_ref().filter(|_| file.is_ram).map(|_| {
             let file = file.clone();
             Box::new(move || file.is_unchanged(&entry)) as IsIntact
         });
-        let (sink, source) = (
-            item.data.accept(&record, is_intact)?,
-            cache.source(file, Keeper::OfFile(self.clone()), &pages, record.size),
-        );
-        Ok((Found { entry, source, sink }, record))
+        // RAM is decoded in any order, with no sum of its stored bytes. A disk is best read from front to back.
+        let (source, sink, crc): (Arc<dyn Source>, _, _) = match &encoded {
+            Some(_) if file.is_ram && !item.data.takes_encoded() => {
+                (Arc::new(codec::Decoded::new(stored, &record)), item.data.accept(&record.decoded(), is_intact)?, crc)
+            }
+            _ => (stored, codec::accept(&*item.data, &record, is_intact)?, encoded.as_ref().map_or(crc, |it| it.1)),
+        };
+        Ok((Found { entry, source, sink, crc, encoded }, record))
     }
 
     async fn copy_whole(self: &Arc<Self>, item: &Wanted, hash: Option<KeyHash>) -> Result<Record> {
@@ -208,9 +220,14 @@ impl Get {
         }
         for _ in 0..ATTEMPTS {
             let (found, record) = self.find(item, hash).await?;
-            let crcs = cache.copy(file, &found.source, &found.sink, PART, cache.checks.verify, job).await?;
-            if self.conclude(&found, crcs.into_iter().fold(Crc::default(), Crc::then)).await? {
+            let crcs = cache.copy(file, &found.source, &found.sink, PART, cache.checks.verify, job).await;
+            if self.conclude(&found, crcs.map(|crcs| crcs.into_iter().fold(Crc::default(), Crc::then))).await? {
                 return Ok(record);
+            }
+            // A copy that the decoder has cut short may have left writes under way.
+            if found.encoded.is_some() {
+                drop(found);
+                item.data.settled().await;
             }
         }
         Err(Status::Conflict.error("it kept changing while it was being read"))
@@ -220,31 +237,43 @@ impl Get {
     async fn copy_layer(&self, chunk: &Layered, layering: Layering, layer: usize) -> Option<Result<Record>> {
         let Layered { found, progress, .. } = chunk;
         let slice_len = layering.slice_len(progress.lock().as_ref()?.0.size).expect("its destination has accepted it");
+        let mut failure = None;
         for plane in 0..layering.planes {
             match pipe(&*found.source, &*found.sink, layering.slice(slice_len, plane, layer), true).await {
                 Ok(crc) => progress.lock().as_mut()?.1[plane * layering.layers + layer] = crc,
-                Err(error) => return progress.lock().take().map(|_| Err(error)),
+                Err(error) => {
+                    failure = Some(error);
+                    break;
+                }
             }
         }
         let (record, slices, _) = progress.lock().take_if(|(.., left)| {
             *left -= 1;
-            *left == 0
+            *left == 0 || failure.is_some()
         })?;
         let changed = || Status::Conflict.error("it was evicted or replaced while it was being read");
-        let is_whole = self.conclude(found, layering.sum_up(&slices).0).await;
+        let is_whole = self.conclude(found, failure.map_or_else(|| Ok(layering.sum_up(&slices).0), Err)).await;
         Some(is_whole.and_then(|is_whole| is_whole.then_some(record).ok_or_else(changed)))
     }
 
     /// Checks a copy whose bytes had this checksum. False if the chunk was evicted or replaced meanwhile.
-    async fn conclude(&self, Found { entry, .. }: &Found, crc: Crc) -> Result<bool> {
-        let (checks, entry) = (&self.cache.checks, *entry);
+    async fn conclude(&self, found: &Found, copied: Result<Crc>) -> Result<bool> {
+        let (checks, entry) = (&self.cache.checks, found.entry);
+        let (sum, expected, verdict) = match (copied, &found.encoded) {
+            (Ok(crc), _) => (Some(crc).filter(|_| checks.verify), found.crc, Ok(())),
+            // The decoder may have met damage, or another chunk's bytes. The destination has its own reasons too.
+            (Err(error), Some((stored, crc))) if error.status == Status::Corrupt => {
+                (Some(LayerSums::of(&**stored, None).await?.0), *crc, Err(error))
+            }
+            (Err(error), _) => return Err(error),
+        };
         if !self.file.read_index(move |file| file.is_unchanged(&entry)).await? {
             return Ok(false);
         }
-        if let (true, Err(error)) = (checks.verify, crc.check(entry.record.crc)) {
+        if let Some(Err(error)) = sum.map(|sum| sum.check(expected)) {
             return self.discard(entry).await.and(Err(error));
         }
-        checks.count(checks.verify).map(|()| true)
+        verdict.and_then(|()| checks.count(checks.verify)).map(|()| true)
     }
 
     async fn discard(&self, entry: Entry) -> Result<()> {

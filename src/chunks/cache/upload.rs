@@ -1,19 +1,13 @@
 //! What write-behind asks of a cache: to hold keys, to adopt the pins of handles that have gone, and to lend a pinned
 //! chunk to its upload.
 
-use std::collections::BTreeMap;
-use std::ops::Range;
 use std::sync::{Arc, OnceLock};
-
-use futures_util::{StreamExt, TryStreamExt};
-use parking_lot::Mutex;
 
 use super::file::CacheFile;
 use super::index::{Entry, IndexWriter, KeyHash, Pin};
 use super::key_lock::{KeyLock, Purpose};
 use super::{Cache, Keeper};
-use crate::chunks::Record;
-use crate::memory::{ByteStream, Crc, Source};
+use crate::chunks::{Content, Record};
 use crate::runtime::{Error, Result, Status};
 
 /// How many orphans are adopted in one turn at the writers' lock.
@@ -31,7 +25,7 @@ pub struct Upload {
     lock: Arc<KeyLock>,
     pins: Vec<Arc<Pin>>,
     /// What the key has now. `None` if later changes have reached the stores behind.
-    pub chunk: Option<(Record, Arc<dyn Source>)>,
+    pub chunk: Option<(Record, Arc<Content>)>,
     /// Why the cache cannot give what was put.
     loss: Arc<OnceLock<Error>>,
 }
@@ -129,20 +123,22 @@ impl Cache {
                 .find(hash, None)
                 .filter(|entry| file.mark_of(entry).is_some() && file.key_of(entry).as_ref() == Some(&name))
             {
-                Some(entry) => Ok(Some((entry, file.runs_of(&entry).map_err(drop)?, file.layers_of(&entry)))),
+                Some(entry) => {
+                    Ok(Some((file.runs_of(&entry).map_err(drop)?, file.record_of(&entry, true).map_err(drop)?)))
+                }
                 None if here().all(|(pin, is_needless)| *is_needless || is_superseded(&pin.entry)) => Ok(None),
                 None => Err(()),
             }
         };
         let (found, loss) = (file.read_index(look).await?, Arc::new(OnceLock::new()));
         let found = found.inspect_err(|()| _ = loss.set(Status::Corrupt.error("its entry in the index is damaged")));
-        let chunk = found.unwrap_or_default().map(|(Entry { record, .. }, runs, layers)| {
-            let source = self.source(&file, Keeper::OfPages(lock.clone()), &runs, record.size);
-            let checked = Checked { source, crc: record.crc, sums: Arc::default(), loss: loss.clone() };
-            (
-                Record::from_stored(record.size, Some(record.crc), layers.as_deref()),
-                Arc::new(checked) as Arc<dyn Source>,
-            )
+        let chunk = found.unwrap_or_default().map(|(runs, record)| {
+            let content = Content::copy_of(
+                &record,
+                self.source(&file, Keeper::OfPages(lock.clone()), &runs, record.stored_size()),
+                &loss,
+            );
+            (record, content)
         });
         Ok(Upload { cache: self.clone(), lock, pins: pins.into_iter().map(|(pin, _)| pin).collect(), chunk, loss })
     }
@@ -174,42 +170,5 @@ impl Upload {
             }
         }
         Ok(())
-    }
-}
-
-/// A chunk that fails the read which completes a pass over it, unless that pass fits its checksum. A store sums what it is
-/// given, and would otherwise vouch for damage.
-struct Checked {
-    source: Arc<dyn Source>,
-    crc: u32,
-    /// Of the ranges that have been read in this pass, by their starts.
-    sums: Arc<Mutex<BTreeMap<u64, Crc>>>,
-    loss: Arc<OnceLock<Error>>,
-}
-
-impl Source for Checked {
-    fn size(&self) -> u64 {
-        self.source.size()
-    }
-
-    fn read(&self, range: Range<u64>) -> ByteStream {
-        let (size, expected, sums, loss) = (self.size(), self.crc, self.sums.clone(), self.loss.clone());
-        let (frames, mut own) = (self.source.read(range.clone()), Crc::default());
-        let check = move |frame: Result<bytes::Bytes>| {
-            own.update(frame.as_ref().map_err(Error::clone)?);
-            if own.len == range.end - range.start {
-                let (mut sums, mut whole) = (sums.lock(), Crc::default());
-                sums.insert(range.start, own);
-                while let Some(next) = sums.get(&whole.len) {
-                    whole = whole.then(*next);
-                }
-                if whole.len == size {
-                    sums.clear();
-                    whole.check(expected)?;
-                }
-            }
-            frame
-        };
-        frames.map(check).inspect_err(move |error| _ = loss.set(error.clone())).boxed()
     }
 }

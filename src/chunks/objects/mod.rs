@@ -14,8 +14,8 @@ use tokio::time::Instant;
 use self::link::{Link, Run};
 use self::size_cache::{SizeCache, Summary};
 use super::breaker::{Access, Breaker, BreakerOptions, PROBE_KEY};
-use super::{Batch, Checks, ChunkStore, Destination, Item, Lookup, Medium, PutMode, Record, Results};
-use crate::memory::{Crc, LayerSums, Source};
+use super::{Batch, Checks, ChunkStore, Content, Destination, Item, Lookup, Medium, PutMode, Record, Results, codec};
+use crate::memory::{Crc, LayerSums};
 use crate::runtime::codes::{FERRY_FLAG_PREFIX, FERRY_PRIORITY_LOOKUP};
 use crate::runtime::{Error, Job, Options, Result, Scope, Status};
 use crate::store::{Condition, Facts, List, Location, Meta, Page};
@@ -63,8 +63,8 @@ impl Objects {
         let accept = |meta: &Meta| {
             let checksum = meta.checksum.as_deref().filter(|_| self.checks.verify);
             let crc = checksum.map(Crc::parse_stored).transpose()?.flatten();
-            record = Record::from_stored(meta.size, crc, meta.layers.as_deref());
-            data.accept(&record, None).inspect(|_| on_reply())
+            record = record_of(meta, crc)?;
+            codec::accept(&*data, &record, None).inspect(|_| on_reply())
         };
         let read =
             self.breaker.watch(Access::Read, &job, pin!(object.read_after(whole, data.before_read(), accept))).await;
@@ -80,24 +80,25 @@ impl Objects {
         result.map(|()| record)
     }
 
-    async fn put_one(self: Arc<Self>, item: Item<Arc<dyn Source>>, mode: PutMode, job: Job) -> Result<Record> {
+    async fn put_one(self: Arc<Self>, item: Item<Arc<Content>>, mode: PutMode, job: Job) -> Result<Record> {
         let object = self.object(&item.key, &job)?;
-        let (size, change) = (item.data.size(), self.sizes.changing(&item.key));
+        let ((record, source), change) = (item.data.to_store(mode).await?, self.sizes.changing(&item.key));
+        let described = |text| Box::new(Meta { checksum: Some(text), layers: record.layers_text(), ..Meta::default() });
         let write = Write {
-            checksum: true,
+            checksum: record.encoding.is_none(),
             layering: mode.layering,
             single: mode.single,
             condition: if mode.create_only { Condition::Absent } else { Condition::Always },
             // A chunk can be computed again, and the checksum catches one that a power cut tore.
             durable: false,
-            original: None,
+            original: record.encoding_text().map(described),
         };
         self.breaker
-            .watch(Access::Write, &job, object.write(item.data, write, &job))
+            .watch(Access::Write, &job, object.write(source, write, &job))
             .await
             .map_err(|error| with_advice(&item.key, error))?;
-        change.succeeded(Some((size, mode.layering)));
-        Ok(Record::of_size(size))
+        change.succeeded(Some((record.size, mode.layering)));
+        Ok(record)
     }
 
     async fn exists_one(self: Arc<Self>, key: String, lookup: Lookup, job: Job) -> Result<Record> {
@@ -112,7 +113,7 @@ impl Objects {
         }
         let asked = Instant::now();
         let result = self.breaker.watch(Access::Read, &job, object.stat()).await;
-        let result = result.map(|meta| Record::from_stored(meta.size, None, meta.layers.as_deref()));
+        let result = result.and_then(|meta| record_of(&meta, None).map_err(|error| error.context(object.url())));
         let result = result.map_err(|error| with_advice(&key, error));
         self.sizes.learn(key, asked, result.as_ref().map(summary).map_err(|error| error.status));
         result
@@ -133,6 +134,10 @@ impl Objects {
         let window = self.engine.window();
         batch.for_each(move |_| window, move |item, job| work(self.clone(), item, job))
     }
+}
+
+fn record_of(meta: &Meta, crc: Option<u32>) -> Result<Record> {
+    Record::from_stored(meta.size, crc, meta.checksum.as_deref(), meta.layers.as_deref())
 }
 
 fn summary(record: &Record) -> Summary {
@@ -180,7 +185,7 @@ impl ChunkStore for Objects {
         })
     }
 
-    fn put(self: Arc<Self>, batch: Batch<Arc<dyn Source>>, mode: PutMode) -> Results {
+    fn put(self: Arc<Self>, batch: Batch<Arc<Content>>, mode: PutMode) -> Results {
         self.for_each(batch, move |objects, item, job| objects.put_one(item, mode, job))
     }
 

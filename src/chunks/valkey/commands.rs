@@ -19,8 +19,8 @@ use super::format::{
 };
 use super::node::Node;
 use super::resp::{Header, Value};
-use crate::chunks::{Destination, Lookup, PutMode, Record};
-use crate::memory::{Crc, SliceSums, Source};
+use crate::chunks::{Content, Destination, PutMode, Record, codec};
+use crate::memory::{Crc, SliceSums};
 use crate::runtime::{Error, Result, Status};
 
 /// Far above what a server can be set to take in practice. It bounds what is skipped of a value that does not fit.
@@ -31,8 +31,8 @@ const NO_EXPIRY: i64 = -1;
 
 pub enum Operation {
     Get(Arc<dyn Destination>),
-    Put(Arc<dyn Source>, PutMode),
-    Exists(Lookup),
+    Put(Arc<Content>, PutMode),
+    Exists,
     Delete,
 }
 
@@ -79,7 +79,7 @@ impl Operation {
         match self {
             Self::Get(_) => "get",
             Self::Put(..) => "put",
-            Self::Exists(_) => "stat",
+            Self::Exists => "stat",
             Self::Delete => "delete",
         }
     }
@@ -89,7 +89,7 @@ impl Operation {
         match self {
             Self::Get(destination) => destination.likely_size(),
             Self::Put(source, _) => source.size(),
-            Self::Exists(_) | Self::Delete => 0,
+            Self::Exists | Self::Delete => 0,
         }
     }
 }
@@ -156,23 +156,23 @@ impl Valkey {
     pub(super) async fn send(&self, connection: &mut Connection, command: &mut Command) -> Result<Option<Outcome>> {
         let (chunk, record) = command.keys();
         match (&command.operation, command.part) {
-            (Operation::Get(_) | Operation::Exists(_), Part::Record) => command.queue(connection, &[b"MGET", record]),
+            (Operation::Get(_) | Operation::Exists, Part::Record) => command.queue(connection, &[b"MGET", record]),
             (Operation::Get(_), part) => {
                 command.queue_expiry(connection);
                 let words: &[&[u8]] = if part == Part::Both { &[b"MGET", record, chunk] } else { &[b"MGET", chunk] };
                 command.queue(connection, words);
             }
             (Operation::Put(..), Part::Record) => command.queue_record(connection),
-            (Operation::Put(source, mode), _) => {
-                return self.send_put(connection, source.clone(), *mode, command).await;
+            (Operation::Put(content, mode), _) => {
+                return self.send_put(connection, content.clone(), *mode, command).await;
             }
-            (Operation::Exists(lookup), part) => {
+            (Operation::Exists, part) => {
                 command.queue_expiry(connection);
                 // Unlike EXISTS, STRLEN counts as a use. The record must stay as young as its chunk.
                 command.queue(connection, &[b"STRLEN", chunk]);
                 command.queue(connection, &[b"PTTL", chunk]);
                 if part == Part::Both {
-                    command.queue(connection, &[if *lookup == Lookup::Layering { b"MGET" } else { b"TOUCH" }, record]);
+                    command.queue(connection, &[b"MGET", record]);
                     if self.checks.is_required {
                         command.queue(connection, &[b"PTTL", record]);
                     }
@@ -198,10 +198,17 @@ impl Valkey {
     async fn send_put(
         &self,
         connection: &mut Connection,
-        source: Arc<dyn Source>,
+        content: Arc<Content>,
         mode: PutMode,
         command: &mut Command,
     ) -> Result<Option<Outcome>> {
+        let (known, source) = match content.to_store(mode).await {
+            Ok(stored) => stored,
+            Err(error) => {
+                connection.abandon();
+                return Ok(Some(Outcome::Done(Err(error))));
+            }
+        };
         let (size, is_whole) = (source.size(), command.part == Part::Both);
         if is_whole {
             if mode.create_only
@@ -229,7 +236,9 @@ impl Valkey {
             };
             match frame.unwrap_or_else(|| Err(Status::Internal.error("its source ended early"))) {
                 Ok(frame) => {
-                    sums.update(&frame);
+                    if known.encoding.is_none() {
+                        sums.update(&frame);
+                    }
                     sent += frame.len() as u64;
                     connection.queue_frame(frame).await?;
                 }
@@ -239,7 +248,11 @@ impl Valkey {
                 }
             }
         }
-        command.record = new_record(sums.finish()).into_bytes();
+        let record = known.encoding_text().map(|checksum| (checksum, known.layers_text())).unwrap_or_else(|| {
+            let (crc, layers) = sums.finish();
+            (crc.stored(), layers.and_then(|layers| layers.stored()))
+        });
+        command.record = new_record(&record.0, record.1).into_bytes();
         command.expiry = expiry_words(self.ttl.unwrap_or(LONGEST_TTL), connection.server_ms());
         connection
             .queue_value_end(&[command.expiry.0, command.expiry.1.as_bytes(), b"NX"][..2 + usize::from(needs_nx)]);
@@ -252,7 +265,7 @@ impl Valkey {
 
     pub(super) async fn receive(&self, connection: &mut Connection, command: &mut Command) -> Result<Outcome> {
         match (&command.operation, command.part) {
-            (Operation::Get(_) | Operation::Exists(_), Part::Record) => match command.reply(connection).await? {
+            (Operation::Get(_) | Operation::Exists, Part::Record) => match command.reply(connection).await? {
                 Value::Array(mut record) => {
                     command.record = record_in(record.pop().ok_or_else(unexpected)?)?;
                     Ok(Outcome::Then(Part::Chunk))
@@ -260,14 +273,14 @@ impl Valkey {
                 other => refused(other),
             },
             (Operation::Get(destination), _) => self.receive_get(connection, command, &**destination).await,
-            (Operation::Put(source, _), Part::Both) => receive_put(connection, source.size()).await,
-            (Operation::Put(source, _), part) => match command.reply(connection).await? {
+            (Operation::Put(content, mode), Part::Both) => receive_put(connection, content.record(*mode)).await,
+            (Operation::Put(content, mode), part) => match command.reply(connection).await? {
                 Value::Status if part == Part::Chunk => Ok(Outcome::Then(Part::Record)),
-                Value::Status => Ok(Outcome::Done(Ok(Record::of_size(source.size())))),
+                Value::Status => Ok(Outcome::Done(Ok(content.record(*mode)))),
                 Value::Nil => Ok(conflict("it exists already")),
                 other => refused(other),
             },
-            (Operation::Exists(_), _) => self.receive_exists(connection, command).await,
+            (Operation::Exists, _) => self.receive_exists(connection, command).await,
             (Operation::Delete, part) => {
                 let first = command.reply(connection).await?;
                 let second =
@@ -315,8 +328,12 @@ impl Valkey {
             Ok(expected) => expected,
             Err(error) => return Ok(Outcome::Mismatch(record, error)),
         };
-        let found = Record::from_stored(size, expected, Some(layers));
-        let mut writer = match destination.accept(&found, None) {
+        let found = match Record::from_stored(size, expected, Some(checksum), Some(layers)) {
+            Ok(found) => found,
+            Err(error) if error.status == Status::Corrupt => return Ok(Outcome::Mismatch(record, error)),
+            Err(error) => return Ok(Outcome::Done(Err(error))),
+        };
+        let mut writer = match codec::accept(destination, &found, None) {
             Ok(sink) => sink.writer(0..size),
             Err(error) => return Ok(Outcome::Done(Err(error))),
         };
@@ -324,11 +341,21 @@ impl Valkey {
         while let Some(frame) = connection.frame().await? {
             let written = writer.write_frame(frame.into(), expected.is_some().then_some(&mut crc));
             if let Err(error) = written.await {
+                // Only the checksum of the stored bytes can say that they are what is wrong.
+                if let Some(expected) = expected.filter(|_| found.encoding.is_some() && error.status == Status::Corrupt)
+                {
+                    while let Some(frame) = connection.frame().await? {
+                        crc.update(&frame);
+                    }
+                    if let Err(error) = crc.check(expected) {
+                        return Ok(Outcome::Mismatch(record, error));
+                    }
+                }
                 return Ok(Outcome::Done(Err(error)));
             }
         }
         Ok(match (writer.finish().await, expected.map_or(Ok(()), |expected| crc.check(expected))) {
-            (Err(error), _) => Outcome::Done(Err(error)),
+            (Err(error), summed) if summed.is_ok() || error.status != Status::Corrupt => Outcome::Done(Err(error)),
             (_, Err(error)) => Outcome::Mismatch(record, error),
             _ => Outcome::Done(self.checks.count(expected.is_some()).map(|()| found)),
         })
@@ -337,20 +364,20 @@ impl Valkey {
     async fn receive_exists(&self, connection: &mut Connection, command: &Command) -> Result<Outcome> {
         let (expiry, is_whole) = (command.expiry(connection).await?, command.part == Part::Both);
         let (size, ttl) = (command.reply(connection).await?, command.reply(connection).await?);
-        let touched = if is_whole { command.reply(connection).await? } else { Value::Nil };
+        let record = if is_whole { command.reply(connection).await? } else { Value::Nil };
         let record_ttl =
             if is_whole && self.checks.is_required { Some(command.reply(connection).await?) } else { None };
         let (size, ttl) = match (size, ttl) {
             (Value::Integer(size @ 0..), Value::Integer(ttl)) => (size as u64, ttl),
             (Value::Integer(0..), other) | (other, _) => return refused(other),
         };
-        let (is_touched, record) = match touched {
-            Value::Nil => (false, command.record.clone()),
-            Value::Array(mut record) => (false, record_in(record.pop().ok_or_else(unexpected)?)?),
-            Value::Error(reply) if code(&reply) == "ASK" => return Ok(Outcome::Refused(reply)),
-            touched => (touched != Value::Integer(0), Vec::new()),
+        let record = match record {
+            Value::Nil => command.record.clone(),
+            Value::Array(mut record) => record_in(record.pop().ok_or_else(unexpected)?)?,
+            other => return refused(other),
         };
-        let (has_record, record) = (is_touched || !record.is_empty(), String::from_utf8_lossy(&record));
+        let (has_record, record) = (!record.is_empty(), String::from_utf8_lossy(&record));
+        let (checksum, _, layers) = split_record(&record);
         let is_checkable = has_record
             && record_ttl
                 .is_none_or(|reply| matches!(reply, Value::Integer(record_ttl) if expire_together(ttl, record_ttl)));
@@ -363,7 +390,11 @@ impl Valkey {
                 Outcome::Done(Err(Status::NotFound.error("it has no checksum, and require_checksum is set")))
             }
             () if !has_record && let Some(ended) = self.unless_foreign(expiry) => ended,
-            () => Outcome::Done(Ok(Record::from_stored(size, None, Some(split_record(&record).2)))),
+            () => Outcome::Done(match Record::from_stored(size, None, Some(checksum), Some(layers)) {
+                // Another program has overwritten it.
+                Err(error) if error.status == Status::Corrupt => Ok(Record::of_size(size)),
+                found => found,
+            }),
         })
     }
 
@@ -433,7 +464,7 @@ impl Valkey {
     }
 }
 
-async fn receive_put(connection: &mut Connection, size: u64) -> Result<Outcome> {
+async fn receive_put(connection: &mut Connection, record: Record) -> Result<Outcome> {
     let mut replies = vec![connection.value().await?];
     for _ in ["SET", "SET", "EXEC"] {
         match connection.value().await {
@@ -447,10 +478,9 @@ async fn receive_put(connection: &mut Connection, size: u64) -> Result<Outcome> 
         }
     }
     match replies.into_iter().find(|reply| *reply != Value::Status).ok_or_else(unexpected)? {
-        Value::Array(results) if results.len() == 2 => results
-            .into_iter()
-            .find(|result| *result != Value::Status)
-            .map_or(Ok(Outcome::Done(Ok(Record::of_size(size)))), refused),
+        Value::Array(results) if results.len() == 2 => {
+            results.into_iter().find(|result| *result != Value::Status).map_or(Ok(Outcome::Done(Ok(record))), refused)
+        }
         Value::Nil => Ok(Outcome::Again),
         other => refused(other),
     }

@@ -7,7 +7,6 @@
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use super::slots::{SLOTS, slot_of};
-use crate::memory::{Crc, LayerSums};
 use crate::runtime::fork::PerProcess;
 
 /// In the name of every record, and of no chunk.
@@ -55,10 +54,10 @@ impl KeyNames {
     }
 }
 
-/// `1:crc32c:<8 hex digits> <milliseconds since 1970>`, where 1 is the version, and then any text of the layers.
-pub fn new_record((crc, layers): (Crc, Option<LayerSums>)) -> String {
-    let layers = layers.and_then(|layers| layers.stored()).map(|layers| format!(" {layers}"));
-    format!("{} {}{}", crc.stored(), now_ms(), layers.unwrap_or_default())
+/// The checksum's text, the milliseconds since 1970, and then any text of the layers.
+pub fn new_record(checksum: &str, layers: Option<String>) -> String {
+    let layers = layers.map(|layers| format!(" {layers}"));
+    format!("{checksum} {}{}", now_ms(), layers.unwrap_or_default())
 }
 
 pub fn now_ms() -> u64 {

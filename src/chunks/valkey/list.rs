@@ -103,8 +103,8 @@ impl Valkey {
                 && let [Value::Bulk(record)] = &record[..]
                 && expire_together(ttl, record_ttl)
             {
-                meta.version = format!("{:.64}", String::from_utf8_lossy(record));
-                meta.modified_ms = split_record(&meta.version).1;
+                let text = String::from_utf8_lossy(record);
+                (meta.version, meta.modified_ms) = (format!("{text:.80}"), split_record(&text).1);
             }
             page.entries.push((chunk[self.key_prefix.len()..].to_owned(), Some(meta)));
         }

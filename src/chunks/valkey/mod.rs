@@ -32,8 +32,7 @@ use self::node::NodeOptions;
 use self::topology::Topology;
 pub use self::url::{SCHEMES, ValkeyUrl};
 use super::breaker::Access;
-use super::{Batch, Checks, ChunkStore, Destination, Item, Lookup, Medium, PutMode, Results};
-use crate::memory::Source;
+use super::{Batch, Checks, ChunkStore, Content, Destination, Item, Lookup, Medium, PutMode, Results};
 use crate::runtime::metrics::Counter;
 use crate::runtime::{Error, Job, Options, Result, RetryPolicy, Scope};
 use crate::store::{Facts, List, Page};
@@ -119,12 +118,12 @@ impl ChunkStore for Valkey {
         self.run(Access::Read, batch, Operation::Get)
     }
 
-    fn put(self: Arc<Self>, batch: Batch<Arc<dyn Source>>, mode: PutMode) -> Results {
+    fn put(self: Arc<Self>, batch: Batch<Arc<Content>>, mode: PutMode) -> Results {
         self.run(Access::Write, batch, move |source| Operation::Put(source, mode))
     }
 
-    fn exists(self: Arc<Self>, batch: Batch<()>, lookup: Lookup) -> Results {
-        self.run(Access::Read, batch, move |()| Operation::Exists(lookup))
+    fn exists(self: Arc<Self>, batch: Batch<()>, _: Lookup) -> Results {
+        self.run(Access::Read, batch, |()| Operation::Exists)
     }
 
     fn delete(self: Arc<Self>, batch: Batch<()>) -> Results {

@@ -1,6 +1,5 @@
 //! Stores each chunk of a prompt where it is lacking, and once, however many offload it together.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::{BoxFuture, Shared, join_all};
@@ -9,7 +8,7 @@ use parking_lot::Mutex;
 use tokio::time::{Instant, timeout, timeout_at};
 
 use super::Prompt;
-use crate::chunks::{Batch, Claim, Item, Lookup, PutMode};
+use crate::chunks::{Batch, Claim, Content, Item, Lookup, PutMode};
 use crate::kv::claim::MOST_WAITS;
 use crate::kv::meter::Access;
 use crate::kv::stack::Stack;
@@ -164,7 +163,7 @@ impl Offload<'_> {
             let buffers = self.buffers.clone().await?;
             writes
                 .iter_mut()
-                .for_each(|write| write.source = Some(Arc::new(buffers.buffer(self.prompt.spans(write.index)))));
+                .for_each(|write| write.source = Some(Content::new(buffers.buffer(self.prompt.spans(write.index)))));
             self.stack.write(&self.change, writes, done).await;
         }
         Ok(())

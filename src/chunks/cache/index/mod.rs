@@ -90,6 +90,8 @@ pub struct Record {
     /// Its cells hold the key, and then the checksums of the layers as text.
     key_len: u16,
     layers_len: u16,
+    /// Then its text says what it stands for, and `crc` is of that text.
+    pub is_compressed: bool,
     pub crc: u32,
 }
 
@@ -103,7 +105,10 @@ impl Record {
             self.size,
             self.created,
             pair(self.first_page, self.first_cell),
-            pair(u32::from(self.layers_len) << 16 | u32::from(self.key_len), self.crc),
+            pair(
+                u32::from(self.is_compressed) << 31 | u32::from(self.layers_len) << 16 | u32::from(self.key_len),
+                self.crc,
+            ),
         ]
     }
 
@@ -176,7 +181,7 @@ impl CacheFile {
         let seal = words.get(SEAL);
         let [low, high, size, created, firsts, more] = words.read(0);
         let (first_page, first_cell, crc) = (firsts as u32, (firsts >> 32) as u32, (more >> 32) as u32);
-        let (key_len, layers_len) = (more as u16, (more >> 16) as u16);
+        let (key_len, layers_len, is_compressed) = (more as u16, (more >> 16) as u16 & 0x7fff, more >> 31 & 1 != 0);
         Some(Entry {
             id,
             seal,
@@ -188,6 +193,7 @@ impl CacheFile {
                 first_cell,
                 key_len,
                 layers_len,
+                is_compressed,
                 crc,
             },
         })

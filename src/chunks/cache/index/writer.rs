@@ -70,6 +70,7 @@ pub struct IndexWriter<'a> {
 pub struct Publication {
     pub crc: u32,
     pub layers: String,
+    pub is_compressed: bool,
     pub stamp: Stamp,
     pub create_only: bool,
     pub ttl: Option<Duration>,
@@ -105,6 +106,11 @@ impl CacheFile {
     /// The pinned chunks, their pages and their bytes, as the last writer left them.
     pub fn pinned_totals(&self) -> [u64; 3] {
         self.words(Region::Header).read(STATE + 1 + PINNED_TOTALS)
+    }
+
+    /// As the last writer left them.
+    pub fn free_pages(&self) -> u64 {
+        self.words(Region::Header).get(STATE + 1 + FREE_TOTALS)
     }
 
     /// The writers' state, and whether it fits its checksum. It does not while one is at work, or if a repair is due.
@@ -205,7 +211,17 @@ impl<'a> IndexWriter<'a> {
     fn begin(&mut self, key: &str, hash: KeyHash, is_claim: bool) -> Step<Reservation> {
         let id = self.entries.take(1, 0)?[0];
         let (first_cell, key_len, created) = (self.write_cells(id, key)?, key.len() as u16, fastrand::u64(..));
-        let record = Record { hash, size: UNSIZED, created, first_page: 0, first_cell, key_len, layers_len: 0, crc: 0 };
+        let record = Record {
+            hash,
+            size: UNSIZED,
+            created,
+            first_page: 0,
+            first_cell,
+            key_len,
+            layers_len: 0,
+            is_compressed: false,
+            crc: 0,
+        };
         let entry = Entry { id, seal: PENDING | self.file.owner, record };
         self.pending.push(0, id)?;
         Ok(Reservation { file: self.file.clone(), entry: Mutex::new(entry), is_claim })
@@ -268,7 +284,7 @@ impl<'a> IndexWriter<'a> {
             file.index.flush();
         }
         self.leave_pending(&entry)?;
-        (entry.record.crc, entry.record.created) = (how.crc, now());
+        (entry.record.crc, entry.record.is_compressed, entry.record.created) = (how.crc, how.is_compressed, now());
         entry.seal = entry.record.seal();
         let ([a, b, c, d, e, f], stamp) = (entry.record.words(), self.admit(&entry, old, how.stamp));
         file.entry_words(entry.id)?.write(0, [a, b, c, d, e, f, entry.seal, stamp]);
