@@ -59,7 +59,7 @@ class EngineCache:
     ):
         #: In seconds. A request waits for its lookup even if that finds nothing, so it must cost less than a prefill.
         self.lookup_timeout = seconds("lookup_timeout", lookup_timeout)
-        self.kv = Kv(url, runtime=Runtime(**runtime or {}), **options)
+        self.kv = Kv(url, runtime=Runtime(**runtime or {}), **{"timeout": "10s"} | options)
         self._is_failing = False
 
     def submit(self, call: Callable[..., Request], items: list[Any], **flags: Any) -> "Batch":

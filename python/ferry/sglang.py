@@ -39,7 +39,7 @@ class FerryStorage(HiCacheStorage):
 
     @_fitting()
     def __init__(self, storage_config: Any, _kwargs: object = None):
-        options = {"timeout": "10s"} | (storage_config.extra_config or {}).get("ferry", {})
+        options = dict((storage_config.extra_config or {}).get("ferry", {}))
         if "url" not in options:
             raise ValueError('the extra config needs "ferry": {"url": ...}')
         self._config, self._namespace = storage_config, options.pop("namespace", "")

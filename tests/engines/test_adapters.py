@@ -12,6 +12,7 @@ pytestmark = pytest.mark.engines
 
 #: By script.
 ENGINES = {"vllm": "vllm", "vllm_cpu": "vllm_cpu", "vllm_server": "vllm_cpu", "sglang": "sglang"}
+ENGINES |= {"vllm_connector": "vllm_cpu", "vllm_scheduler": "vllm"}
 SCRIPTS = {engine: Path(__file__).with_name(f"{engine}_cases.py") for engine in ENGINES}
 CASES = [(engine, case) for engine in SCRIPTS for case in re.findall(r"def (case_\w+)", SCRIPTS[engine].read_text())]
 

@@ -13,11 +13,14 @@ CHUNK = 64
 
 def connector(url, role="kv_both", **options):
     settings = {"url": url, "chunk_tokens": CHUNK, "timeout": "60s", "lookup_timeout": "60s"} | options
-    return documented("--kv-transfer-config", "FerryConnector") | {"kv_role": role, "kv_connector_extra_config": settings}
+    return documented("--kv-transfer-config", "FerryConnector") | {
+        "kv_role": role,
+        "kv_connector_extra_config": settings,
+    }
 
 
 def text(name, length):
-    pick = random.Random(name)
+    pick = random.Random(str(name))
     return [pick.randrange(500) for _ in range(length)]
 
 
@@ -49,7 +52,7 @@ def case_salts_and_images_have_keys_of_their_own(folder):
 
 
 def case_ranks_agree_on_a_boundary_that_all_have(folder):
-    with Engine(connector(f"file://{folder}"), ("state", "full"), tensor_parallel_size=2) as engine:
+    with Engine(connector(f"file://{folder}", hit_ttl="0s"), ("state", "full"), tensor_parallel_size=2) as engine:
         states = []
         for chunks in 1, 2, 3:
             before = set(folder.glob("*-0.0.0"))
@@ -68,7 +71,9 @@ def case_a_busy_engine_reads_only_right_kv(folder):
         pick, requests, store = random.Random(seed), [], folder / str(seed)
         layout = ["LBNHC", "LBHNC", "BLHNC"][seed % 3]
         settings = {"tensor_parallel_size": 2, "max_num_batched_tokens": 128, "scheduler_reserve_full_isl": False}
-        with Engine(connector(f"file://{store}"), kinds, 50 * len(kinds), layout, **settings) as engine:
+        with Engine(
+            connector(f"file://{store}"), kinds, 24 * len(kinds) + 16 * ("full" in kinds), layout, **settings
+        ) as engine:
             loaded, admit = [], engine.scheduler.connector.update_state_after_alloc
             engine.scheduler.connector.update_state_after_alloc = lambda *given, to=loaded, admit=admit: (
                 to.append(given[2]) or admit(*given)
@@ -87,6 +92,15 @@ def case_a_busy_engine_reads_only_right_kv(folder):
                 engine.step_fn()
             engine.finish()
             assert any(loaded) and any(request.num_preemptions for request in requests), kinds
+
+
+def case_a_prompt_that_fills_the_pool_survives_a_failed_load(folder):
+    with Engine(connector(f"file://{folder}"), blocks=34) as engine:
+        engine.cached(text(1, 400))
+        head = set(folder.glob("llama*.0"))
+        engine.cached(text(1, 450))
+        damage(folder, min(set(folder.glob("llama*.0")) - head).name)
+        assert engine.cached(text(1, 450)) < 448 and engine.cached(text(1, 450)) == 448
 
 
 def case_a_hung_store_holds_up_neither_lookups_nor_blocks(folder):

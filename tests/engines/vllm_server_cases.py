@@ -5,7 +5,7 @@ import re
 import socket
 from pathlib import Path
 
-from cases import run_all
+from cases import documented, run_all
 from tiny_models import model
 from vllm_server import BLOCK, Server, eventually
 
@@ -24,6 +24,11 @@ def as_tier(settings):
     extra = {"spec_name": "CopyingSpec", "spec_module_path": "vllm_on_cpu", "cpu_bytes_to_use": 16 << 20}
     extra |= {"secondary_tiers": [tier]}
     return {"kv_connector": "OffloadingConnector", "kv_role": "kv_both", "kv_connector_extra_config": extra}
+
+
+def as_connector(settings):
+    transfer = documented("--kv-transfer-config", "FerryConnector")
+    return transfer | {"kv_connector_extra_config": settings | {"chunk_tokens": BLOCK}}
 
 
 def check_events(server, cache):
@@ -79,6 +84,10 @@ def check_all(folder, config, store, load):
 
 def case_the_tier_shows_its_metrics_events_and_warnings(folder):
     check_all(folder, as_tier, "put", "get")
+
+
+def case_the_connector_shows_its_metrics_events_and_warnings(folder):
+    check_all(folder, as_connector, "offload", "restore")
 
 
 run_all(globals())

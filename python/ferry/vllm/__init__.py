@@ -1,4 +1,4 @@
-"""Ferry in vLLM: `tier` for its offloading connector, and `loader` for its weights."""
+"""Ferry in vLLM: `connector` for its blocks, `tier` for its offloading connector, and `loader` for its weights."""
 
 import contextlib
 import logging

@@ -70,7 +70,6 @@ class FerryTier(SecondaryTierManager):
             "groups": [(group.tokens_per_block, group.layer_names) for group in config.groups],
         }
         self._keys = EngineKeys(namespace, layout)
-        options.setdefault("timeout", "10s")
         self._cache, self._rows = EngineCache(**options), self._primary_kv_view.cast("B")
         # Otherwise a chunk may be of use after one that is missing.
         first, *others = config.groups

@@ -32,14 +32,17 @@ def _save(path, shapes, seed):
     save_file({name: tensor.bfloat16() for name, tensor in tensors.items()}, path)
 
 
-def model(folder, seed=1):
+def model(folder, seed=1, **changes):
+    config = CONFIG | changes
+    heads = config["num_attention_heads"] * config.get("head_dim", WIDTH // 2)
     shapes = {"model.norm": [WIDTH], "model.embed_tokens": [VOCABULARY, WIDTH], "lm_head": [VOCABULARY, WIDTH]}
-    for layer in (f"model.layers.{number}" for number in range(LAYERS)):
+    for layer in (f"model.layers.{number}" for number in range(config["num_hidden_layers"])):
         shapes |= {f"{layer}.{name}_layernorm": [WIDTH] for name in ("input", "post_attention")}
-        shapes |= {f"{layer}.self_attn.{name}_proj": [WIDTH, WIDTH] for name in "qkvo"}
+        shapes |= {f"{layer}.self_attn.{name}_proj": [heads, WIDTH] for name in "qkv"}
+        shapes[f"{layer}.self_attn.o_proj"] = [WIDTH, heads]
         shapes |= {f"{layer}.mlp.{name}_proj": [WIDTH, WIDTH] for name in ("gate", "up", "down")}
     _save(folder / "model.safetensors", {f"{name}.weight": shape for name, shape in shapes.items()}, seed)
-    (folder / "config.json").write_text(json.dumps(CONFIG))
+    (folder / "config.json").write_text(json.dumps(config))
     return str(folder)
 
 

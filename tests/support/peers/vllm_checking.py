@@ -146,19 +146,20 @@ class Engine(EngineCore):
         texts += [f"{salt} {GENERATED} "] * (count + 2)
         sums = itertools.accumulate(texts, lambda before, text: zlib.crc32(text.encode(), before), initial=0)
         self.hashes[name] = np.array([each >> 1 for each in sums][1:], np.int32)
-        images = [MultiModalFeatureSpec(mock.Mock(), "image", image, PlaceholderRange(20, 70))] if image else None
+        images = [MultiModalFeatureSpec(mock.MagicMock(), "image", image, PlaceholderRange(20, 70))] if image else None
         extra = {"cache_salt": salt, "mm_features": images, "block_hasher": self.request_block_hasher}
         self.add_request(Request(name, list(tokens), sampling, None, **extra))
         return name
 
     def finish(self):
-        for _ in range(100_000):
+        for _ in range(20_000):
             if not (self.scheduler.has_requests() or self.batch_queue):
                 pool = self.scheduler.kv_cache_manager.block_pool
                 assert pool.get_num_free_blocks() == pool.num_gpu_blocks - 1, "blocks are still held"
                 return
             self.step_fn()
-        raise AssertionError("the engine never finishes")
+        stuck = [(each.status, each.num_computed_tokens, each.num_tokens) for each in self.scheduler.requests.values()]
+        raise AssertionError(f"the engine never finishes: {stuck}")
 
     def cached(self, tokens, count=1, **settings):
         """How many of the prompt's tokens come from Ferry."""

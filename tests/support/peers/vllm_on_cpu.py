@@ -14,7 +14,8 @@ class CopyingWorker(OffloadingWorker):
 
     def _copy(self, job_id, sources, source_ids, targets, target_ids):
         for source, target in zip(sources, targets, strict=True):
-            target[target_ids.tolist()] = source[source_ids.tolist()]
+            for source_id, target_id in zip(source_ids.tolist(), target_ids.tolist(), strict=True):
+                target[target_id].copy_(source[source_id])
         self.finished.append(TransferResult(job_id, True))
         return True
 

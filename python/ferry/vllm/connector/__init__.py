@@ -16,6 +16,7 @@ with fitting_vllm():
         SupportsHMA,
     )
 
+    from ..metrics import FerryPromMetrics, FerryStats
     from .groups import Groups
     from .messages import Plan, Report
     from .scheduler import Scheduler
@@ -31,10 +32,10 @@ class FerryConnector(KVConnectorBase_V1, SupportsHMA):
             options = dict(self._kv_transfer_config.kv_connector_extra_config)
             if not options.get("url"):
                 raise ValueError('FerryConnector needs "url" in kv_connector_extra_config')
-            namespace, is_layerwise = options.pop("namespace", ""), options.pop("layerwise", False)
-            groups = Groups(vllm_config, kv_cache_config, options.pop("chunk_tokens", 256), is_layerwise)
+            namespace, is_layerwise = options.pop("namespace", ""), _take_layerwise(options)
+            groups = Groups(vllm_config, kv_cache_config, _take_chunk_tokens(options), is_layerwise)
             if role == KVConnectorRole.SCHEDULER:
-                self._scheduler = Scheduler(vllm_config, groups, namespace)
+                self._scheduler = Scheduler(vllm_config, groups, namespace, options)
             else:
                 self._worker = Worker(vllm_config, kv_cache_config, groups, options)
 
@@ -44,7 +45,18 @@ class FerryConnector(KVConnectorBase_V1, SupportsHMA):
 
     @classmethod
     def requires_piecewise_for_cudagraph(cls, extra_config: dict[str, Any]) -> bool:
-        return bool(extra_config.get("layerwise"))
+        return _take_layerwise(dict(extra_config))
+
+    @classmethod
+    def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> FerryStats:
+        return FerryStats(data or {})
+
+    @classmethod
+    def build_prom_metrics(cls, *arguments: Any, **named: Any) -> FerryPromMetrics:
+        return FerryPromMetrics(*arguments, **named)
+
+    def get_kv_connector_stats(self) -> FerryStats | None:
+        return self._worker.stats() if self.role == KVConnectorRole.WORKER else None
 
     def shutdown(self) -> None:
         (self._scheduler if self.role == KVConnectorRole.SCHEDULER else self._worker).close()
@@ -114,3 +126,15 @@ class FerryConnector(KVConnectorBase_V1, SupportsHMA):
 
     def build_connector_worker_meta(self) -> Report | None:
         return self._worker.take_report()
+
+
+def _take_layerwise(options: dict[str, Any]) -> bool:
+    if (text := str(given := options.pop("layerwise", False)).strip().lower()) not in ("true", "false"):
+        raise ValueError(f"layerwise is {given!r}, but must be true or false")
+    return text == "true"
+
+
+def _take_chunk_tokens(options: dict[str, Any]) -> int:
+    if not (text := str(given := options.pop("chunk_tokens", 256)).strip()).isdecimal() or not int(text):
+        raise ValueError(f"chunk_tokens is {given!r}, but must be a whole number above 0")
+    return int(text)

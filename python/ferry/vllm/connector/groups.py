@@ -40,11 +40,7 @@ class _Kind(NamedTuple):
 class Groups(list[Group]):
     """Those that vLLM's own prefix cache keeps. It rebuilds the others after a hit."""
 
-    def __init__(self, config: Any, cache: Any, chunk_tokens: object, is_layerwise: object):
-        if type(chunk_tokens) is not int or chunk_tokens < 1:
-            raise ValueError(f"chunk_tokens is {chunk_tokens!r}, but must be a whole number above 0")
-        if not isinstance(is_layerwise, bool):
-            raise ValueError(f"layerwise is {is_layerwise!r}, but must be true or false")
+    def __init__(self, config: Any, cache: Any, chunk_tokens: int, is_layerwise: bool):
         parallel, numbers = config.parallel_config, cache.prefix_cacheable_group_ids
         if parallel.distributed_executor_backend == "external_launcher" and parallel.world_size > 1:
             raise ValueError("FerryConnector needs one scheduler for all ranks, and external_launcher has one in each")

@@ -14,6 +14,10 @@ class Chunks(NamedTuple):
     blocks: list[int]
 
 
+def key_ending(shard: int, group: int, part: int) -> str:
+    return f"-{shard}.{group}.{part}"
+
+
 class Job(NamedTuple):
     number: int
     request_id: str
@@ -37,6 +41,8 @@ class Plan(KVConnectorMetadata):
     cancels: list[int] = field(default_factory=list)
     #: The model has nothing to compute in this step.
     is_idle: bool = False
+    #: The engine has no request left.
+    may_be_last: bool = False
 
 
 @dataclass

@@ -26,8 +26,8 @@ class Saves:
         #: Each with the number of the latest load whose blocks it may be computed from.
         self._unsent: list[tuple[Job, int]] = []
         self._running: dict[int, _Save] = {}
-        #: Some request could not get its blocks in this step.
-        self.are_in_the_way = False
+        # Some request could not get its blocks in this step.
+        self._are_in_the_way = False
 
     def hold(self, job: Job) -> list[Any]:
         blocks = [self._pool.blocks[each] for chunks in job.chunks for each in chunks.blocks if each != NO_BLOCK]
@@ -56,7 +56,7 @@ class Saves:
 
     def hurry(self) -> bool:
         """True if blocks will soon be free, so that vLLM need preempt nobody."""
-        self.are_in_the_way = True
+        self._are_in_the_way = True
         return bool(self._sole_holders())
 
     def take_unsent(self, loads: Iterable[int]) -> list[Job]:
@@ -73,10 +73,10 @@ class Saves:
 
     def add_to(self, plan: Plan, loads: Iterable[int]) -> None:
         plan.saves = self.take_unsent(loads)
-        if self.are_in_the_way:
+        if self._are_in_the_way:
             long_ago = time.monotonic() - _PATIENCE_SECONDS
             plan.cancels += (number for number in self._sole_holders() if self._running[number].began < long_ago)
-        self.are_in_the_way = False
+        self._are_in_the_way = False
 
     def _sole_holders(self) -> list[int]:
         return [number for number, save in self._running.items() if save.request.status != RequestStatus.RUNNING]

@@ -1,5 +1,6 @@
 """Decides what each request looks up, loads and saves. It does no I/O, and no call waits for any."""
 
+import contextlib
 import itertools
 import sys
 from collections import defaultdict
@@ -7,12 +8,14 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from ..._engine import intercept
+from ..._engine import EngineCache, intercept
+from ...kv import Kv
 from ...paged import NO_BLOCK
+from ..events import KvEvents
 from ..keys import EngineKeys, RequestKeys
 from . import worker
 from .groups import Group, Groups
-from .messages import Chunks, Job, Plan, Report, Result
+from .messages import Chunks, Job, Plan, Report, Result, key_ending
 from .saves import Saves
 
 _MOST_LOADS = 2
@@ -59,7 +62,7 @@ class _Load(NamedTuple):
 
 
 class Scheduler:
-    def __init__(self, config: Any, groups: Groups, namespace: str):
+    def __init__(self, config: Any, groups: Groups, namespace: str, options: dict[str, Any]):
         self.groups, self.keys = groups, EngineKeys(namespace, groups.layout)
         self._role, self._ranks = config.kv_transfer_config, config.parallel_config.world_size
         # vLLM reads it next. Its default fails the request.
@@ -67,10 +70,14 @@ class Scheduler:
         # A draft's states pass a boundary before it is known to be right.
         self._saves_tails = not (groups.has_states and config.speculative_config)
         self._prompts: dict[str, _Prompt] = {}
+        #: The request that has its answer, but has got no blocks in this step.
+        self._unplaced: _Prompt | None = None
         self._lookups: dict[int, _Prompt] = {}
         self._loads: dict[int, _Load] = {}
         self._results: dict[int, list[Result]] = defaultdict(list)
         self._numbers, self._plan = itertools.count(1), Plan()
+        self._to_close = contextlib.ExitStack()
+        self._events = KvEvents(lambda: self._open(options), {group.number: group.chunk_tokens for group in groups})
 
     def bind(self, manager: Any) -> None:
         self._manager, self._hash_tokens = manager, manager.block_pool.hash_block_size
@@ -78,17 +85,23 @@ class Scheduler:
         intercept(manager, "reset_prefix_cache", self._reset)
 
     def close(self) -> None:
+        self._events.close()
+        self._to_close.close()
         self.keys.close()
 
     def begin(self, request: Any) -> None:
-        self._prompts[request.request_id] = _Prompt(request, self.keys.begin(request))
+        self._prompts[request.request_id] = _Prompt(request, keys := self.keys.begin(request))
+        # The first rank is on the scheduler's node, and stands for the others.
+        self._events.follow(
+            request, lambda group, hashes: [name + key_ending(0, group, 0) for name in keys.names(hashes) or ()]
+        )
 
     def match(self, request: Any, local: int) -> int | None:
         """How many more tokens can be loaded, or None until every rank has answered."""
         prompt = self._prompts[request.request_id]
         if (found := self._find(prompt, local)) is None:
             return None
-        prompt.local, self.saves.are_in_the_way = local, True
+        prompt.local, self._unplaced = local, prompt
         if self.groups.windows:
             junction, end = request.shared_prefix_boundary, self._boundary(prompt, request.num_tokens - 1)
             stops = {junction, self._boundary(prompt, junction), prompt.branch, end}
@@ -103,7 +116,7 @@ class Scheduler:
         """The request has its blocks, of which those for `tokens` are ours to load."""
         prompt = self._prompts[request.request_id]
         lookup, prompt.lookup, prompt.admitted = prompt.lookup, None, next(self._numbers)
-        self.saves.are_in_the_way = False
+        self._unplaced = None
         if not (tokens and lookup):
             prompt.limit, prompt.failed_loads = sys.maxsize, 0
             return
@@ -118,6 +131,8 @@ class Scheduler:
         self._plan.loads.append(Job(prompt.admitted, request.request_id, chunks))
 
     def plan(self, output: Any) -> Plan:
+        if self._unplaced:
+            self._make_room(self._unplaced)
         for name in output.preempted_req_ids or ():
             if prompt := self._prompts.get(name):
                 self._save_tail(prompt)
@@ -131,7 +146,7 @@ class Scheduler:
                 if self.groups.windows:
                     self._save_windows(prompt, end)
         plan, self._plan = self._plan, Plan()
-        plan.is_idle = not output.num_scheduled_tokens
+        plan.is_idle, plan.may_be_last = not output.num_scheduled_tokens, not self._prompts
         self.saves.add_to(plan, self._loads)
         return plan
 
@@ -155,6 +170,9 @@ class Scheduler:
             self._save_tail(prompt)
             self._plan.cancels += (number for number, load in self._loads.items() if load.prompt is prompt)
 
+    def _open(self, options: dict[str, Any]) -> Kv:
+        return self._to_close.enter_context(contextlib.closing(EngineCache(**options))).kv
+
     def _find(self, prompt: _Prompt, local: int) -> int | None:
         request = prompt.request
         end = self._boundary(prompt, min(request.num_tokens - 1, prompt.limit))
@@ -171,6 +189,13 @@ class Scheduler:
             self._lookups[job.number] = prompt
             self._plan.lookups.append(job)
         return prompt.lookup.found
+
+    def _make_room(self, prompt: _Prompt) -> None:
+        self._unplaced, pool = None, self._manager.block_pool
+        self.saves.hurry()
+        # vLLM keeps blocks in reserve for a load that has failed, so another load may never fit where a prefill does.
+        if prompt.failed_loads or pool.get_num_free_blocks() == pool.num_gpu_blocks - 1:
+            prompt.limit = 0
 
     def _looked_up(self, prompt: _Prompt, number: int, tokens: list[int], branch: int) -> None:
         if not (lookup := prompt.lookup) or lookup.job.number != number:

@@ -10,8 +10,9 @@ from vllm.v1.kv_cache_interface import group_kernel_blocks
 
 from ..._engine import Batch, EngineCache
 from ...paged import NO_BLOCK, Match, PagedCache, Restore
+from ..metrics import FerryStats, Reporter
 from .groups import Group, Groups
-from .messages import Job, Plan, Report, Result
+from .messages import Job, Plan, Report, Result, key_ending
 
 # With nothing to compute, the engine would sleep this long, or spin, before it asked again.
 _IDLE_SECONDS = 0.001
@@ -36,9 +37,8 @@ class Worker:
         self._kv_cache_config, self._groups = kv_cache_config, groups
         # Ranks that hold the same KV, as with MLA, share one copy.
         self._shard = config.parallel_config.rank % config.parallel_config.world_size // kv_cache_config.kv_tp_replicas
-        options.setdefault("timeout", "10s")
-        self._lookup_timeout = options.pop("lookup_timeout", 0.5)
         self._cache = EngineCache(**options)
+        self._reporter = Reporter(self._cache.kv.runtime)
         self._parts: dict[int, list[_Part]] = {group.number: [] for group in groups}
         self._layers: dict[str, int] = {}
         self._lookups: dict[int, Batch] = {}
@@ -62,7 +62,7 @@ class Worker:
                 cache = _describe(group, layers)
                 # A layout that Ferry cannot serve stops the start.
                 cache.offload(self._cache.kv, [], [], timeout=None).check()
-                self._parts[group.number].append(_Part(cache, layers, f"-{self._shard}.{group.number}.{number}"))
+                self._parts[group.number].append(_Part(cache, layers, key_ending(self._shard, group.number, number)))
 
     def close(self) -> None:
         if self in _workers:
@@ -75,7 +75,7 @@ class Worker:
         self._plan = plan
         for job in plan.lookups:
             groups = [part.cache.group(keys) for part, keys, _ in self._each_part(job)]
-            match = functools.partial(Match, self._cache.kv, timeout=self._lookup_timeout)
+            match = functools.partial(Match, self._cache.kv, timeout=self._cache.lookup_timeout)
             self._lookups[job.number] = self._cache.submit(match, groups)
         for number in plan.cancels:
             for move in self._loads[number][1] if number in self._loads else self._saves.get(number, ()):
@@ -141,6 +141,9 @@ class Worker:
     def take_report(self) -> Report | None:
         results, self._results = self._results, []
         return Report(results) if results else None
+
+    def stats(self) -> FerryStats | None:
+        return self._reporter.stats(self._plan.may_be_last and not (self._saves or self._loads))
 
     def _each_part(self, job: Job) -> Iterator[tuple[_Part, list[str], list[int]]]:
         for group, keys, blocks in job.chunks:
