@@ -239,6 +239,10 @@ pub trait Destination: Send + Sync {
         None
     }
 
+    fn is_on_device(&self) -> bool {
+        false
+    }
+
     /// A store awaits this when the item has stopped queueing, before it is read. An error ends the item.
     fn before_read(&self) -> Option<BoxFuture<'_, Result<()>>> {
         None

@@ -117,18 +117,18 @@ fn the_services_keep_their_promises_under_faults() {
         return println!("{:#?}", run(seed));
     }
     let (wanted, began, mut counts) = (variable("FERRY_SIM_REQUESTS"), Instant::now(), BTreeMap::new());
-    for seed in 0.. {
+    for (before, seed) in (variable("FERRY_SIM_FIRST_SEED").unwrap_or(0)..).enumerate() {
         let report = catch_unwind(|| run(seed)).unwrap_or_else(|panic| {
             eprintln!("replay this failure with `make sim SEED={seed}`");
             resume_unwind(panic)
         });
         report.counts.into_iter().for_each(|(name, count)| *counts.entry(name).or_default() += count);
         let missing: Vec<_> = MUST_OCCUR.iter().filter(|name| counts.get(**name).is_none_or(|n| *n == 0)).collect();
-        assert!(missing.is_empty() || seed < 500, "these never occurred: {missing:?}");
+        assert!(missing.is_empty() || before < 500, "these never occurred: {missing:?}");
         let (requests, took): (u64, _) = (counts["requests"], began.elapsed());
         if missing.is_empty() && wanted.map_or(took >= DEFAULT_RUN, |wanted| requests >= wanted) {
             let rate = requests as f64 / took.as_secs_f64();
-            return println!("{counts:#?}\n{requests} requests from {} seeds, {rate:.0} a second", seed + 1);
+            return println!("{counts:#?}\n{requests} requests from {} seeds, {rate:.0} a second", before + 1);
         }
     }
 }
@@ -144,11 +144,6 @@ fn healthy_tiers_serve_what_they_hold() {
             resume_unwind(panic)
         });
     }
-}
-
-#[test]
-fn a_delete_under_way_does_not_take_a_later_put_out_of_the_backlog() {
-    run(7526);
 }
 
 #[test]

@@ -168,3 +168,15 @@ def test_each_context_has_its_own_registration(runtime, kv, url):
     kv.close()
     assert (memory.read(), moved(runtime)) == (noise(KIB), [KIB, KIB])
     eventually(lambda: mappings(url) == 0)
+
+
+def test_slow_pinning_is_paced_and_copies_are_staged_meanwhile(runtime, kv):
+    data, calls = noise(BLOCK + MIB), cuda.counts("stalled calls")
+    kv.put({"key": data}).ok()
+    target = DeviceMemory(len(data))
+    with cuda.stalled("cuMemHostRegister"):
+        get = kv.get({"key": target.span()})
+        eventually(lambda: calls() == [1])
+        assert get.wait(1000) == "PENDING"
+    assert get.ok() and target.read() == data
+    assert 0 < moved(runtime)[1] < moved(runtime, "ferry_cuda_bytes_total")[1] == len(data)

@@ -79,3 +79,18 @@ def test_blocks_outside_device_memory_are_refused(runtime, mem_store, source, ca
         call(kv, source)
     with pytest.raises(FerryError, match="INVALID.*are device memory"):
         call(kv, short, KEYS[:1], [0, 10**6 - 1])
+
+
+def test_a_restore_from_ram_keeps_8_mib_in_flight_though_its_slices_are_small(runtime, ram_cache_store):
+    """A slice has 64 KiB, as with a 70B model on eight GPUs."""
+    shape = {"layers": 32, "block_count": 16, "block_tokens": 1, "heads": 1, "head_bytes": 64 << 10, "chunk_tokens": 1}
+    source, target = PagedCache(seed=1, **shape), PagedCache(on_device=True, **shape)
+    kv, keys, table = Kv(runtime, ram_cache_store.url, max_bytes="80MiB"), [f"k{i}" for i in range(16)], range(16)
+    offload(kv, source, keys, list(table)).ok()
+    cuda.driver().standin_delay(300_000)
+    try:
+        request = restore(kv, target, keys, list(table))
+        eventually(lambda: cuda.count("queued bytes") >= 8 << 20)
+    finally:
+        cuda.driver().standin_delay(1000)
+    assert request.ok() and target.read() == source.read()

@@ -171,3 +171,20 @@ def test_an_upload_takes_no_memory_of_its_own(open_stack, proxy, runtime):
     proxy.await_held()
     assert runtime.metric("ferry_resource_in_use", resource="memory") == 0
     proxy.release()
+
+
+def test_a_put_during_a_delete_of_its_key_is_written_through(open_stack, last, proxy):
+    """The delete has yet to reach the tier, and would take a pinned chunk away there."""
+
+    def rule(exchange):
+        if exchange.method == "DELETE":
+            reply = exchange.fetch()
+            exchange.hold()
+            exchange.send(reply)
+
+    deleter, putter, proxy.rule = open_stack(write="behind"), open_stack(write="behind"), rule
+    delete = deleter.delete("k")
+    proxy.await_held()
+    putter.put({"k": b"new"}).ok()
+    proxy.release()
+    assert delete.ok() and putter.flush().ok() and stored(last) == {"k": b"new"}

@@ -14,10 +14,13 @@ use super::index::{Entry, KeyHash, Stamps, Use};
 use super::{Cache, Keeper, PART, missing};
 use crate::chunks::{Answer, Batch, Destination, IsIntact, Item, Record, Reporter, codec, in_groups};
 use crate::memory::{Crc, FRAME, LayerSums, Layering, Sink, Source, pieces, pipe};
+use crate::runtime::units::MIB;
 use crate::runtime::{Job, Result, Status};
 
 /// How often a get starts again because a put has replaced its chunk.
 pub const ATTEMPTS: usize = 3;
+/// What each of two or more tasks keeps on its way to a GPU, whose bus would be idle during each wait.
+const DEVICE_STEP: u64 = 4 * MIB;
 
 type Wanted = Item<Arc<dyn Destination>>;
 
@@ -83,8 +86,9 @@ impl Cache {
         // Layer 0 of every chunk, then layer 1, and so on, so that an engine can start at once.
         if let Some(layering) = items.first().and_then(|item| item.data.layering()).filter(|_| is_ram) {
             let (get, layer_bytes) = (new(), items[0].data.room() / layering.layers as u64);
+            let step = if items[0].data.is_on_device() { DEVICE_STEP * layering.planes as u64 } else { FRAME };
             let chunks = get.find_all(items, layering, &reporter).await;
-            let steps = pieces(0..(chunks.len() * layering.layers) as u64, (FRAME / layer_bytes.max(1)).max(1));
+            let steps = pieces(0..(chunks.len() * layering.layers) as u64, step.div_ceil(layer_bytes.max(1)));
             let shared = Arc::new((get, chunks));
             let copy = move |steps: Range<u64>| {
                 let shared = shared.clone();

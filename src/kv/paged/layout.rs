@@ -2,6 +2,7 @@
 
 use crate::chunks::Record;
 use crate::memory::{Dtype, Layering, SliceLayout, Spans};
+use crate::runtime::codes::FERRY_MEMORY_CUDA;
 use crate::runtime::codes::FERRY_NO_BLOCK;
 use crate::runtime::{Error, Result};
 
@@ -178,6 +179,10 @@ impl Prompt {
 
     pub fn layering(&self) -> Layering {
         self.layout.layering
+    }
+
+    pub fn is_on_device(&self) -> bool {
+        self.layout.memory == FERRY_MEMORY_CUDA
     }
 
     pub fn slice_len(&self) -> u64 {

@@ -35,6 +35,10 @@ impl Destination for LayeredChunk {
         Some(self.restore.layering)
     }
 
+    fn is_on_device(&self) -> bool {
+        self.restore.prompt.is_on_device()
+    }
+
     fn accept(&self, record: &Record, is_intact: Option<IsIntact>) -> Result<Arc<dyn Sink>> {
         let (restore, Layering { planes, layers, .. }) = (self.restore.clone(), self.restore.layering);
         restore.prompt.check_fit(record)?;

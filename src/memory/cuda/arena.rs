@@ -1,12 +1,13 @@
 //! Shared memory that devices copy to and from directly, with no staging.
 //!
 //! An address can be registered only once, and in one context. So each context maps the arena again, a block at a time
-//! as its copies reach it, and registers that. No request then waits for more pinning than its own bytes need.
+//! as its copies reach it, and registers that. No request then waits for more pinning than its own bytes need. Pinning
+//! stalls the host's other CUDA calls, so it is paced, and copies are staged meanwhile.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::{Arc, Once, Weak};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, RwLock};
 use tokio_util::sync::CancellationToken;
@@ -21,6 +22,9 @@ use crate::runtime::{Result, Scope};
 const LEAST_BLOCK: u64 = 32 * MIB;
 /// Each block is a mapping, and a process may have some 65,000 of those.
 const MAX_BLOCKS: u64 = 2048;
+/// Pinning takes one part in so many of the time, once it has had a burst of `BURST`.
+const PACE: u32 = 10;
+const BURST: Duration = Duration::from_millis(100);
 
 /// Bytes are recognised by their address, so they stay direct through any wrapper of a source or a writer.
 static ARENAS: PerProcess<RwLock<Vec<Arc<Blocks>>>> = PerProcess::new(RwLock::default);
@@ -32,8 +36,16 @@ struct Blocks {
     range: Range<u64>,
     /// By context id and the block's address. A dead one was refused, or has been unpinned.
     pinned: Mutex<BTreeMap<(u64, u64), Weak<Pinned>>>,
+    /// When the time that pinning has taken will have been made up for.
+    rested: Mutex<Instant>,
     dropped: CancellationToken,
     warning: Once,
+}
+
+impl Blocks {
+    fn is_to_pin(&self, key: (u64, u64)) -> bool {
+        !self.pinned.lock().contains_key(&key) && *self.rested.lock() < Instant::now() + BURST * PACE
+    }
 }
 
 impl Arena {
@@ -41,7 +53,7 @@ impl Arena {
     /// It must be the whole of a shared, writable mapping, which outlives the result.
     pub unsafe fn new(start: u64, len: u64) -> Self {
         let (range, (pinned, dropped)) = (start..start + len, Default::default());
-        let blocks = Arc::new(Blocks { range, pinned, dropped, warning: Once::new() });
+        let blocks = Arc::new(Blocks { range, pinned, rested: Instant::now().into(), dropped, warning: Once::new() });
         ARENAS.write().push(blocks.clone());
         Self(blocks)
     }
@@ -86,7 +98,7 @@ impl ArenaAddress {
         owner: &(impl Clone + Send + Sync + 'static),
     ) -> Result<Option<(u64, Arc<Pinned>)>> {
         let key = (queue.context.id, self.block.start);
-        if !self.blocks.pinned.lock().contains_key(&key) {
+        if self.blocks.is_to_pin(key) {
             self.register(queue, device, owner.clone()).await?;
         }
         let pinned = self.blocks.pinned.lock().get(&key).and_then(Weak::upgrade);
@@ -98,12 +110,15 @@ impl ArenaAddress {
         let (key, guard) = ((queue.context.id, start), device.job().guard().clone());
         let register = move |entered: &_, witness: &_| {
             let _owner = owner;
-            if blocks.pinned.lock().contains_key(&key) {
+            if !blocks.is_to_pin(key) {
                 return Ok(());
             }
+            let began = Instant::now();
             // SAFETY: the block is part of an arena, which `owner` keeps mapped.
             let alias = unsafe { Mapping::alias(start, end - start) };
             let pinned = alias.and_then(|alias| Pinned::register(entered, witness, alias)).map(Arc::new);
+            let rested = began.max(*blocks.rested.lock());
+            *blocks.rested.lock() = rested + began.elapsed() * PACE;
             blocks.pinned.lock().insert(key, pinned.as_ref().map(Arc::downgrade).unwrap_or_default());
             match pinned {
                 Ok(pinned) => {

@@ -32,7 +32,7 @@ void standin_capability(int major);
 // Gives a context a sticky error, and discards its queued copies.
 void standin_kill(CUcontext context, int code);
 // The calls of a function so far, "batched copies", "overlapped copies", "unordered copies", "violations", or how many
-// "queued copies", "pinned bytes", "stalled calls", "modules", "streams" or "events" there are now.
+// "queued copies", "queued bytes", "pinned bytes", "stalled calls", "modules", "streams" or "events" there are now.
 int64_t standin_count(const char *name);
 
 // ---- Shared between its files. One lock guards everything.

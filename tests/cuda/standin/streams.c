@@ -68,6 +68,7 @@ static void *run(void *argument) {
     stream->done++;
     if (next->pinned_users) --*next->pinned_users;
     *counter("queued copies") -= next->kind == COPY;
+    *counter("queued bytes") -= next->kind == COPY ? (int64_t)next->len : 0;
     pthread_cond_broadcast(&changed);
   }
   stream->running = false;
@@ -85,6 +86,7 @@ static CUresult enqueue(CUstream stream, work new) {
   stream->queued++;
   if (new.pinned_users) ++*new.pinned_users;
   *counter("queued copies") += new.kind == COPY;
+  *counter("queued bytes") += new.kind == COPY ? (int64_t)new.len : 0;
   if (!stream->running) {
     pthread_t thread;
     if (pthread_create(&thread, NULL, run, stream) != 0) abort();
