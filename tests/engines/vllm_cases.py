@@ -2,25 +2,32 @@
 
 import itertools
 import os
+import random
 import re
 import shutil
 import socket
 import threading
+import time
 import unittest
 from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
 import torch
-from cases import damage, documented, refused, run_all
+import vllm_checking
+from cases import damage, documented, eventually, refused, run_all
+from kv_routers import Router, dynamo
 from safetensors.torch import save_file
 from tiny_models import lora, model
+from vllm import SamplingParams
+from vllm.config import KVEventsConfig
 from vllm.config.load import LoadConfig
 from vllm.lora.request import LoRARequest
 from vllm.model_executor.model_loader import get_model_loader
 from vllm.model_executor.models.utils import AutoWeightsLoader
 from vllm.v1.engine.core import EngineCore
 from vllm.v1.kv_offload.base import LookupResult
+from vllm.v1.request import Request
 from vllm_driver import MODEL, Engine, prompt
 
 import ferry
@@ -294,6 +301,65 @@ def case_a_reset_and_a_shutdown_wait_for_stores(folder):
         engine.manager.reset_cache()
         engine.store(KEYS[4:], CHUNKS[4:])
     assert loaded(config) == 8
+
+
+def announcing(folder, port, kinds, blocks):
+    """FerryConnector under vLLM's scheduler, with four blocks in a chunk."""
+    settings = {"url": f"cache://{folder}/c", "max_bytes": "8MiB", "chunk_tokens": 64, "lookup_timeout": "60s"}
+    transfer = documented("--kv-transfer-config", "FerryConnector") | {"kv_connector_extra_config": settings}
+    events = KVEventsConfig(enable_kv_cache_events=True, endpoint=f"tcp://*:{port}")
+    return vllm_checking.Engine(transfer, kinds, blocks, kv_events_config=events), ferry.Kv(settings["url"])
+
+
+def tokens(seed, count):
+    return random.Random(seed).choices(range(500), k=count)
+
+
+def ask(engine, *prompt, **settings):
+    engine.start(*prompt, **settings)
+    engine.finish()
+
+
+def case_a_block_that_chunks_share_is_announced_once_and_stays_until_the_last_has_gone(folder):
+    engine, cache = announcing(folder, 9000, ("window", "full"), 400)
+    with engine:
+        router = Router(9000, 16, ignored_group=0)
+        # Until it has subscribed.
+        eventually(lambda: engine.reset_prefix_cache() and ask(engine, [1]) or router.read().events)
+        first, second = tokens(1, 129), tokens(1, 96) + tokens(2, 33)
+        ask(engine, first)
+        eventually(lambda: router.match(first) == 8)
+        known = {entry.name for entry in cache.list()}
+        ask(engine, second)
+        ask(engine, first, image="cat")
+        ask(engine, first[:60], 70, salt="generated")
+        eventually(lambda: len(router.read().blocks["STORAGE"]) == 8 + 2 + 7 + 8)
+        assert router.blocks["STORAGE"] == router.blocks["GPU"]
+        [head] = [key for key in known if key.endswith(".1.0") and engine_hash(engine, first, 64) in key]
+        # The second chunk of `first` goes, whose first two blocks `second` has too.
+        cache.delete(known - {head}).check()
+        eventually(lambda: router.match(first) == 6)
+        assert router.match(second) == 8
+        cache.delete([entry.name for entry in cache.list()]).check()
+        eventually(lambda: not router.read().blocks["STORAGE"])
+
+
+def engine_hash(engine, prompt, end):
+    request = Request("", prompt, SamplingParams(), None, block_hasher=engine.request_block_hasher)
+    return request.block_hashes[end // 16 - 1].hex()
+
+
+def case_dynamo_finds_on_the_node_what_has_left_the_gpu(folder):
+    engine, cache = announcing(folder, 9010, ("full",), 40)
+    with engine, dynamo(9010, 16) as match:
+        # Until it has subscribed.
+        seeds = itertools.count(10)
+        eventually(lambda: ask(engine, probe := tokens(next(seeds), 17)) or time.sleep(0.1) or match(probe)[0])
+        for seed in 1, 2, 3, 4:
+            ask(engine, tokens(seed, 300))
+        eventually(lambda: match(tokens(1, 300)) == (0, 256))
+        cache.delete([entry.name for entry in cache.list()]).check()
+        eventually(lambda: match(tokens(1, 300)) == (0, 0))
 
 
 class Model(torch.nn.Sequential):

@@ -5,9 +5,9 @@ import re
 import socket
 from pathlib import Path
 
-from cases import documented, run_all
+from cases import documented, eventually, run_all
 from tiny_models import model
-from vllm_server import BLOCK, Server, eventually
+from vllm_server import BLOCK, Server
 
 import ferry
 
@@ -63,8 +63,11 @@ def check_metrics(server, store, load):
     requests = server.metric("ferry_requests_total", operation=load)
     assert server.metric("ferry_request_seconds_bucket", operation=load, le="+Inf") == requests >= 2
     assert server.metric("ferry_request_seconds_sum", operation=load) > 0
-    shown = set(re.findall(r"ferry_\w+", json.dumps(DASHBOARD)))
-    assert shown <= {sample.name for sample in server.samples()}
+    samples = server.samples()
+    for name, matchers in re.findall(r"(ferry_\w+)\{(.*?)\}", str(DASHBOARD["panels"])):
+        wanted = re.findall(r'(\w+)=~?"([^$]*?)"', matchers)
+        series = (each.labels for each in samples if each.name == name)
+        assert any(all(labels[label] in values.split("|") for label, values in wanted) for labels in series), matchers
 
 
 def check_all(folder, config, store, load):

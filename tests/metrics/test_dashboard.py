@@ -16,7 +16,7 @@ import urllib.request
 
 import pytest
 
-from support import ROOT, cache, tools
+from support import ROOT, cache, paged, tools
 from support.abi import lib
 from support.kv import KIB, Kv, noise
 from support.processes import Server, eventually, free_port
@@ -116,6 +116,8 @@ class Workload:
             assert kv.put({"a": b"x"}, flags=lib.FERRY_FLAG_CREATE_ONLY).wait() == "CONFLICT"
         with self.open("mem://kv") as kv:
             assert kv.exists("missing", "later", flags=lib.FERRY_FLAG_PREFIX).statuses == ["NOT_FOUND", "CANCELLED"]
+            paged.offload(kv, paged.PagedCache(seed=1)).ok()
+            paged.restore(kv, paged.PagedCache()).ok()
 
     def fail(self):
         """A fault for each alert. Those that gauges show last until the next call."""

@@ -4,6 +4,7 @@ import json
 import multiprocessing
 import sys
 import tempfile
+import time
 import traceback
 import unittest
 from concurrent.futures import ProcessPoolExecutor
@@ -34,6 +35,14 @@ def in_child(function):
 
 def _call():
     return _function()
+
+
+def eventually(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.05)
+    return value
 
 
 def refused(cause, kind=ValueError):
