@@ -30,18 +30,31 @@ class Change(NamedTuple):
     amounts: list[float]
 
 
-def _series(text: str) -> Iterator[Change]:
-    for family in text_string_to_metric_families(text):
+@functools.lru_cache(256)
+def _parse(header: str, samples: tuple[str, ...]) -> list[Change]:
+    """A family's series, with no amounts. Parsing takes milliseconds, which an engine's step cannot spare."""
+    [family] = text_string_to_metric_families(header + "".join(f"{sample} 0\n" for sample in samples))
+    found: list[Change] = []
+    for sample in family.samples:
         # Only some series of a family may have a handle, and Prometheus takes an empty label for none.
-        rows = [({"handle": ""} | sample.labels, sample.value) for sample in family.samples]
-        bounds = [labels.pop("le", "") for labels, _ in rows]
-        for labels, group in itertools.groupby(zip(rows, bounds, strict=True), lambda each: each[0][0]):
-            values, own = zip(*((value, bound) for (_, value), bound in group), strict=True)
-            amounts = list(values)
-            if family.type == "histogram":
-                *counts, total, _ = values
-                amounts = [high - low for low, high in itertools.pairwise([0, *counts])] + [total]
-            yield Change(family.name, family.type, family.documentation, labels, list(filter(None, own)), amounts)
+        labels = {"handle": ""} | sample.labels
+        bound = labels.pop("le", None)
+        if not found or found[-1].labels != labels:
+            found.append(Change(family.name, family.type, family.documentation, labels, [], []))
+        found[-1].bounds.extend([bound] if bound else [])
+    return found
+
+
+def _series(family: str) -> Iterator[Change]:
+    help, kind, *lines = family.rstrip("\n").split("\n")
+    samples, _, numbers = zip(*(line.rpartition(" ") for line in lines), strict=True)
+    values = map(float, numbers)
+    for series in _parse(f"# HELP {help}\n{kind}\n", samples):
+        counts = itertools.pairwise([0.0, *itertools.islice(values, len(series.bounds))])
+        yield series._replace(amounts=[high - low for low, high in counts] + [next(values)])
+        if series.bounds:
+            # The count, which the buckets imply.
+            next(values)
 
 
 class Changes:
@@ -50,10 +63,9 @@ class Changes:
 
     def take(self) -> list[Change]:
         """Since the last call. A new series is among them even if it is 0."""
-        # Parsing is what costs, and most families stay as they were.
         before, self._families = self._families, set(f"\n{self._runtime.metrics()}".split("\n# HELP ")[1:])
         changes = []
-        for series in _series("".join(f"# HELP {family}\n" for family in self._families - before)):
+        for series in itertools.chain.from_iterable(map(_series, self._families - before)):
             key = series.name, frozenset(series.labels.items())
             if (old := self._known.get(key)) != series.amounts:
                 self._known[key], pairs = series.amounts, itertools.zip_longest(series.amounts, old or [], fillvalue=0)
