@@ -73,7 +73,7 @@ def check_metrics(server, store, load):
 def check_all(folder, config, store, load):
     with socket.socket() as dead:
         dead.bind(("127.0.0.1", 0))
-        tiers = {"ram": {"url": f"cache://{folder}/near", "max_bytes": 8 * CHUNK}}
+        tiers = {"ram": {"url": f"cache:///dev/shm/{folder.name}", "max_bytes": 8 * CHUNK}}
         tiers["pool"] = {"url": f"valkey://127.0.0.1:{dead.getsockname()[1]}"}
         settings = {"url": f"file://{folder}/far", "tier": tiers, "timeout": "60s", "lookup_timeout": "60s"}
         with Server(model(folder / "model"), config(settings), folder / "log") as server:
