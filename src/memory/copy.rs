@@ -85,6 +85,8 @@ unsafe fn opaque(from: *const u8, to: *mut u8, len: usize) {
         asm!("rep movsb", inout("rsi") from => _, inout("rdi") to => _, inout("rcx") len => _, options(nostack, preserves_flags));
         #[cfg(target_arch = "aarch64")]
         asm!("blr {}", in(reg) libc::memcpy, in("x0") to, in("x1") from, in("x2") len, clobber_abi("C"));
+        #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
+        to.copy_from_nonoverlapping(from, len);
     }
 }
 

@@ -26,13 +26,13 @@ DEFECTS = [
     ),
     (
         "memory/buffer.rs",
-        "self.leased.scatter(advance(&mut self.left, frame.len())?, &frame, None);",
+        "self.leased.scatter(advance(&mut self.left, frame.len())?, &frame, crc);",
         """let offset = advance(&mut self.left, frame.len())?;
-        self.leased.scatter(offset, &frame, None);
+        self.leased.scatter(offset, &frame, crc);
         let first = self.leased.spans.within(offset..offset + 1).next().unwrap().address;
         tokio::spawn(async move {
             tokio::time::sleep(std::time::Duration::from_millis(1)).await;
-            unsafe { *(first as *mut u8) = frame[0] };
+            unsafe { *(first as *mut u8) = frame.into_bytes()[0] };
         });""",
         "memory was written after completion",
     ),
