@@ -2,6 +2,7 @@
 
 mod commands;
 mod cuda;
+mod engine_config;
 mod error;
 mod ffi;
 mod key_names;

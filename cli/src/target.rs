@@ -1,6 +1,7 @@
 //! A URL or path from the command line, with the options that apply to it.
 
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use tempfile::TempDir;
 
@@ -10,9 +11,15 @@ use crate::library::{Fs, Kv};
 use crate::option_owners::Owner;
 use crate::options_file::{self, Setting};
 use crate::patterns::Patterns;
-use crate::units::{ambiguity, parse_duration, parse_size};
+use crate::units::{self, parse_duration, parse_size};
 
 const CACHE_FILE: &str = "ferry-cache";
+const SCHEMES: &str = "s3 s3a gs gcs az azure abfss file cache valkey valkeys redis rediss";
+/// Before an option that `doctor` is to give the runtime, as in an engine's settings.
+pub const RUNTIME_PREFIX: &str = "runtime.";
+const TRIAL_PREFIX: &str = ".ferry-trial-";
+/// What a trial made this long ago was left by a run that was killed.
+pub const TRIAL_LIFE: Duration = Duration::from_secs(3600);
 
 #[derive(Clone, Default)]
 pub struct Options(Vec<Setting>);
@@ -23,6 +30,12 @@ impl Options {
         let malformed = || Error::invalid("an option is not of the form name=value");
         let given = pairs.iter().map(|pair| Setting::parse(pair, None)).collect::<Option<_>>().ok_or_else(malformed)?;
         options_file::expand(given).map(Self).map_err(Error::invalid)
+    }
+
+    /// These, in place of any of the same names among `first`.
+    pub fn after(&self, first: Vec<Setting>) -> Result<Self> {
+        let first = Self(options_file::expand(first).map_err(Error::invalid)?);
+        Ok(Self([first.filter(|name| self.get(name).is_none()).0, self.0.clone()].concat()))
     }
 
     pub fn get(&self, name: &str) -> Option<&str> {
@@ -176,7 +189,10 @@ impl Target {
     }
 
     pub fn without_tiers(&self) -> Self {
-        Self { options: self.options.filter(|name| !is_of_tiers(name)), ..self.clone() }
+        Self {
+            options: self.options.filter(|name| !is_of_tiers(name) && !name.starts_with(RUNTIME_PREFIX)),
+            ..self.clone()
+        }
     }
 
     /// Each tier by its name, as a store of its own.
@@ -200,14 +216,29 @@ impl Target {
         tiers
     }
 
-    /// The same order of tiers, with every store in memory. Opening it checks how they are put together.
-    pub fn stack_in_memory(&self) -> Result<Self> {
-        let has_tier = |name: &str| name.rsplit_once('.').is_some_and(|(tier, _)| self.options.get(tier).is_some());
-        let mut stack = Self::new("mem://store", self.options.filter(|name| is_of_tiers(name) && !has_tier(name)))?;
-        for setting in stack.options.0.iter_mut().filter(|setting| setting.name.starts_with("tier.")) {
-            setting.value = format!("mem://{}", setting.name);
+    /// Opens it with all its tiers and all the options of its files, as a server does. Nothing is made or resized, and
+    /// the room for new caches is not tried.
+    pub fn rehearse(&self) -> Result<Kv> {
+        let tiers = self.tiers().into_iter().filter_map(|(name, tier)| Some((format!("tier.{name}."), tier.ok()?)));
+        let mut whole = self.clone();
+        for (prefix, store) in tiers.chain([(String::new(), self.clone())]) {
+            if store.kind == Kind::Cache && store.options.get("max_bytes").is_some() {
+                whole = whole.with(&format!("{prefix}trial"), true).without(&format!("{prefix}resize"));
+                if store.is_absent() {
+                    whole = whole.with(&format!("{prefix}max_bytes"), "1MiB");
+                }
+            }
         }
-        Ok(stack)
+        let (mut of_runtime, mut own) = (Options::default(), Options::default());
+        for setting in whole.options.0 {
+            let name = setting.name.trim_start_matches(RUNTIME_PREFIX).to_owned();
+            if setting.place.is_none() && (name != setting.name || Owner::of(&name) == Some(Owner::Runtime)) {
+                of_runtime.0.push(Setting { name, ..setting });
+            } else {
+                own.0.push(setting);
+            }
+        }
+        Kv::open(&of_runtime.pairs(), &self.url(), &own.pairs())
     }
 
     /// A cache or a folder that has not been made yet.
@@ -216,11 +247,21 @@ impl Target {
         self.path().is_some_and(|path| needed(path).try_exists().is_ok_and(|exists| !exists))
     }
 
-    /// For trying a store without making it: if it is absent, a stand-in beside it, which goes with the `TempDir`.
+    /// For trying a store without making it. A cache that is absent gets files without names, and a folder a stand-in
+    /// beside it, which goes with the `TempDir`.
     pub fn or_temporary(&self) -> Result<(Self, Option<TempDir>)> {
         let parent = self.path().filter(|_| self.is_absent()).and_then(|path| path.ancestors().find(|it| it.exists()));
         let Some(parent) = parent else { return Ok((self.without("resize"), None)) };
-        let folder = at(parent, tempfile::Builder::new().prefix(".ferry-trial-").tempdir_in(parent))?;
+        for entry in parent.read_dir().into_iter().flatten().flatten() {
+            let age = || entry.metadata().ok()?.modified().ok()?.elapsed().ok();
+            if entry.file_name().to_string_lossy().starts_with(TRIAL_PREFIX) && age() > Some(TRIAL_LIFE) {
+                let _ = std::fs::remove_dir_all(entry.path());
+            }
+        }
+        if self.kind == Kind::Cache {
+            return Ok((self.clone().with("trial", true), None));
+        }
+        let folder = at(parent, tempfile::Builder::new().prefix(TRIAL_PREFIX).tempdir_in(parent))?;
         Ok((Self { rest: folder.path().join("store").display().to_string(), ..self.clone() }, Some(folder)))
     }
 
@@ -293,11 +334,13 @@ impl Target {
     }
 }
 
-/// Such as `s3:/bucket` or `user:password@host`, unless there is a file of that name.
+/// Such as `s3:/bucket`, `s3//bucket` or `user:password@host`, unless there is a file of that name.
 fn is_mistyped_url(text: &str) -> bool {
-    let lacks_a_slash = text.split_once(":/").is_some_and(|(scheme, _)| !scheme.contains('/'));
+    let is_scheme = |name: &str| SCHEMES.split(' ').any(|known| known.eq_ignore_ascii_case(name));
+    let lacks_a_mark = text.split_once(":/").is_some_and(|(scheme, _)| !scheme.contains('/'))
+        || [":", "//", ";/"].iter().any(|mark| text.split_once(mark).is_some_and(|(name, _)| is_scheme(name)));
     let has_login = text.split_once(':').is_some_and(|(_, rest)| rest.contains('@')) || text.contains("password=");
-    (lacks_a_slash || has_login) && !text.starts_with(['/', '.']) && !Path::new(text).exists()
+    (lacks_a_mark || has_login) && !text.starts_with(['/', '.']) && !Path::new(text).exists()
 }
 
 /// The library takes no `..`, so the folders that exist are resolved. The last name stays, since it may be a link.
@@ -311,11 +354,10 @@ fn absolute(text: &str) -> Result<String> {
     path.into_os_string().into_string().map_err(|_| Error::new(FERRY_INVALID, "the path is not UTF-8"))
 }
 
-pub fn size(text: &str) -> std::result::Result<u64, &'static str> {
-    parse_size(text.trim()).ok_or(ambiguity(text.trim()).unwrap_or("it must be a size, such as 500MiB or 2TB"))
+pub fn size(text: &str) -> std::result::Result<u64, String> {
+    units::read(text, "a size, such as 500MiB or 2TB", parse_size)
 }
 
-pub fn duration(text: &str) -> std::result::Result<std::time::Duration, &'static str> {
-    parse_duration(text.trim())
-        .ok_or(ambiguity(text.trim()).unwrap_or("it must be a duration, such as 30min, 12h or 7d"))
+pub fn duration(text: &str) -> std::result::Result<Duration, String> {
+    units::read(text, "a duration, such as 30min, 12h or 7d", parse_duration)
 }

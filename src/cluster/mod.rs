@@ -48,7 +48,7 @@ struct CommonSettings {
 impl CommonSettings {
     fn new(options: &mut Options) -> Result<Self> {
         Ok(Self {
-            timeout: options.limit("timeout", Some(Duration::from_secs(10)))?,
+            timeout: options.time_limit("timeout", Some(Duration::from_secs(10)))?,
             max_value: options.size("max_value", MIB, 1..=GIB)?,
         })
     }

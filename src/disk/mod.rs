@@ -26,7 +26,8 @@ pub use self::commit::Commit;
 pub use self::file::LocalFile;
 pub use self::lock::{DOWNLOAD_LOCK, Lock, Unlock};
 pub use self::path::{
-    at, check_relative, is_reserved, make_parent, open_regular, read_regular, resolve, sidecar_of, unless_missing,
+    at, check_new_folder, check_relative, is_reserved, make_parent, open_regular, read_regular, resolve, sidecar_of,
+    unless_missing,
 };
 pub use self::rename::remove_if;
 pub use self::sync_batch::SyncBatch;

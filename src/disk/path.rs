@@ -57,6 +57,34 @@ pub fn check_relative(path: &str) -> Result<()> {
     Ok(())
 }
 
+/// Refuses to make a folder out of what is more likely a slip in a URL. One that exists may have any name.
+pub fn check_new_folder(path: &Path) -> Result<()> {
+    let missing = path.ancestors().take_while(|folder| folder.symlink_metadata().is_err());
+    for (depth, name) in missing.filter_map(|folder| folder.file_name()?.to_str()).enumerate() {
+        let slip = match name {
+            _ if depth > 0 && name.trim_end().ends_with([',', ';', ':']) => {
+                "is a list or holds another URL, but must name one folder (each tier has an option of its own)"
+            }
+            _ if name.split_once('?').is_some_and(|(_, query)| query.contains('=')) => {
+                "has a query, but settings go in options"
+            }
+            _ if name == "~"
+                || name.starts_with('$')
+                || name.contains("${")
+                || name.contains("$(")
+                || name.contains("{{") =>
+            {
+                "has a ~ or a variable, which nothing has expanded"
+            }
+            _ if name.contains("%20") => "has %20, but is not decoded",
+            _ if name.trim() != name || name.ends_with(['"', '\'']) => "has a stray space, line end or quote",
+            _ => continue,
+        };
+        return Err(Error::invalid(format!("the URL's path {slip}; if such a folder is meant, make it first")));
+    }
+    Ok(())
+}
+
 /// Refuses a named pipe, a socket or a device, whose open or read could wait for ever.
 pub fn open_regular(path: &Path, options: &mut OpenOptions) -> Result<File> {
     let special = || Status::Io.error(format!("{} is not a regular file", path.display()));

@@ -62,7 +62,7 @@ impl Limits {
             present_ttl: options.limit("present_ttl", Some(Duration::from_secs(300)))?,
             missing_ttl: options.limit("missing_ttl", Some(Duration::from_secs(30)))?,
             max_fetches: options.count("max_fetches", 1024, 1..=1 << 20)?,
-            fetch_timeout: options.limit("fetch_timeout", Some(Duration::from_secs(60)))?,
+            fetch_timeout: options.time_limit("fetch_timeout", Some(Duration::from_secs(60)))?,
         })
     }
 }
@@ -93,7 +93,7 @@ impl ObjectCache {
         let scope = runtime.scope().labelled(&mut options)?.child(
             "fs",
             "the object cache".to_owned(),
-            options.limit("timeout", None)?,
+            options.time_limit("timeout", None)?,
         )?;
         options.finish()?;
         Ok(Self::new(scope, Origin::Function(function), limits))

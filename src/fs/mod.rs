@@ -37,7 +37,7 @@ impl Fs {
         let scope = runtime.scope().labelled(&mut options)?.child(
             "fs",
             location.to_string(),
-            options.limit("timeout", None)?,
+            options.time_limit("timeout", None)?,
         )?;
         let engine = Engine::open(&scope, &location, &mut options)?;
         let verify = options.flag("verify", true)?;

@@ -78,7 +78,7 @@ pub struct Kv {
 impl Kv {
     pub fn open(runtime: &Runtime, url: &str, mut options: Options) -> Result<Self> {
         let address = Address::parse(url)?;
-        let timeout = options.limit("timeout", Some(Duration::from_secs(60)))?;
+        let timeout = options.time_limit("timeout", Some(Duration::from_secs(60)))?;
         let scope = runtime.scope().labelled(&mut options)?.child("kv", address.to_string(), timeout)?;
         let max_fetch_bytes = options.size("max_fetch_bytes", GIB, 0..=TIB)?;
         // A store that opened before the failure may have started work.

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::option_owners::Owner;
 use super::options_file::{self, Setting};
-use super::units::{ambiguity, format_duration, format_size, parse_duration, parse_size};
+use super::units::{self, format_duration, format_size, parse_count, parse_duration, parse_size};
 use super::{Error, Result};
 
 #[derive(Clone)]
@@ -71,7 +71,9 @@ impl Options {
 
     pub fn count(&mut self, name: &'static str, default: usize, range: RangeInclusive<usize>) -> Result<usize> {
         let expected = format!("a whole number from {} to {}", range.start(), range.end());
-        self.typed(name, default, &default, &expected, |text| text.parse().ok().filter(|n| range.contains(n)))
+        self.typed(name, default, &default, &expected, |text| {
+            Some(parse_count(text)? as usize).filter(|n| range.contains(n))
+        })
     }
 
     pub fn size(&mut self, name: &'static str, default: u64, range: RangeInclusive<u64>) -> Result<u64> {
@@ -101,6 +103,14 @@ impl Options {
         })
     }
 
+    /// The same for a deadline or a time to live, where some tools take zero for no limit and others for no time.
+    pub fn time_limit(&mut self, name: &'static str, default: Option<Duration>) -> Result<Option<Duration>> {
+        match self.limit(name, default)? {
+            Some(Duration::ZERO) => Err(Error::option(name, "is zero, which is ambiguous: for no limit, write none")),
+            limit => Ok(limit),
+        }
+    }
+
     /// Any other kind of value. `parse` sees it trimmed and in lower case.
     pub fn typed<T>(
         &mut self,
@@ -115,10 +125,7 @@ impl Options {
         self.take(name, shown_default).iter().try_fold(default, |_, text| {
             let fault =
                 |why| Error::option(name, format_args!("is '{text}', but {why}")).about(&format!("{name}={text}"));
-            match ambiguity(text.trim()) {
-                Some(why) => Err(fault(why.to_string())),
-                None => parse(&text.trim().to_lowercase()).ok_or_else(|| fault(format!("must be {expected}"))),
-            }
+            units::read(text, expected, parse).map_err(fault)
         })
     }
 

@@ -1,6 +1,8 @@
-//! Sizes and durations as people write them.
+//! Counts, sizes and durations as people and their tools write them. The `ferry` command compiles this module too.
 
 use std::time::Duration;
+
+use jiff::{Span, SpanRelativeTo};
 
 pub const KIB: u64 = 1 << 10;
 pub const MIB: u64 = 1 << 20;
@@ -8,35 +10,83 @@ pub const GIB: u64 = 1 << 30;
 pub const TIB: u64 = 1 << 40;
 
 const BINARY: [(&str, u64); 5] = [("TiB", TIB), ("GiB", GIB), ("MiB", MIB), ("KiB", KIB), ("B", 1)];
-const DECIMAL: [(&str, u64); 5] =
-    [("TB", 1_000_000_000_000), ("GB", 1_000_000_000), ("MB", 1_000_000), ("KB", 1000), ("", 1)];
-const MICROS: [(&str, u64); 7] = [
-    ("d", 86_400_000_000),
-    ("h", 3_600_000_000),
-    ("min", 60_000_000),
-    ("m", 60_000_000),
-    ("s", 1_000_000),
-    ("ms", 1000),
-    ("us", 1),
-];
+const MICROS: [(&str, u64); 3] = [("s", 1_000_000), ("ms", 1000), ("us", 1)];
 /// Keeps `Instant + Duration` far from overflow.
 const LONGEST: Duration = Duration::from_secs(10 * 365 * 86_400);
 
-/// `8MiB`, `1.5 GB` or a number of bytes. A bare `8M` could mean either, and is refused.
+/// Gives `parse` the text trimmed and in lower case. An error is words to follow "but", with the cause if that is known.
+pub fn read<T>(text: &str, expected: &str, parse: impl Fn(&str) -> Option<T>) -> Result<T, String> {
+    let text = text.split_whitespace().collect::<Vec<_>>().join(" ");
+    let lower = text.to_lowercase();
+    let fits = |unit: &str| parse(&format!("{lower}{unit}")).is_some();
+    let has_capital_m = units_in(&text).any(|unit| unit == "M");
+    Err(match parse(&lower) {
+        Some(_) if has_capital_m => {
+            "a bare M is ambiguous: for minutes write min, and for months a number of days".into()
+        }
+        Some(value) => return Ok(value),
+        None if fits("ib") || fits("b") && !lower.ends_with(|c: char| c.is_ascii_digit()) => {
+            format!(
+                "that is ambiguous, since tools differ on it: write {text}iB for a power of 1024, or {text}B for one of 1000"
+            )
+        }
+        None if fits("s") && lower.parse::<f64>().is_ok() => format!("needs a unit, as in {text}s or {text}ms"),
+        None if lower.ends_with('%') => format!("a percentage does not say of what, so it must be {expected}"),
+        None if lower.contains(',')
+            && parse(&lower.replace(',', "")).or_else(|| parse(&lower.replace(',', "."))).is_some() =>
+        {
+            "a comma is ambiguous: write a decimal point, and no mark between thousands".into()
+        }
+        None if has_calendar_unit(&lower) => "months and years vary in length: write a number of days".into(),
+        None => format!("must be {expected}"),
+    })
+}
+
+/// `1000`, or as JSON, YAML and TOML may write it: `1000.0`, `1e+03` or `1_000`.
+pub fn parse_count(text: &str) -> Option<u64> {
+    // In 1.000, the point may stand between thousands.
+    let is_grouped = text.split_once('.').is_some_and(|(whole, rest)| whole.len() <= 3 && rest == "000");
+    let is_whole = |number: &f64| number.fract() == 0.0 && (0.0..=(1u64 << 53) as f64).contains(number) && !is_grouped;
+    let digits = text.replace('_', "");
+    digits.parse().ok().or_else(|| Some(digits.parse().ok().filter(is_whole)? as u64))
+}
+
+/// `8MiB`, `8Mi`, `1.5 GB` or a number of bytes. `8M` is binary to Docker and decimal to Kubernetes, and is refused.
 pub fn parse_size(text: &str) -> Option<u64> {
-    scaled(text, &BINARY).or_else(|| scaled(text, &DECIMAL))
+    let number = text.trim_end_matches(|c: char| c.is_ascii_alphabetic());
+    match &text[number.len()..] {
+        "" | "b" | "B" => parse_count(number.trim_end()),
+        unit if unit.len() == 1 || has_split_number(text) => None,
+        _ => parse_size::parse_size(text).ok(),
+    }
 }
 
-/// `250ms`, `1.5s` or `2 min`. Only zero may come without a unit, and `1M` is refused.
+/// `250ms`, `1h30m`, `2 days` or `PT1H30M`. Only zero may come without a unit.
 pub fn parse_duration(text: &str) -> Option<Duration> {
-    let micros = if text == "0" { 0 } else { scaled(text, &MICROS)? };
-    Some(Duration::from_micros(micros)).filter(|duration| *duration <= LONGEST && ambiguity(text).is_none())
+    let duration = if text.starts_with(['p', 'P']) {
+        let span: Span = text.to_uppercase().parse().ok()?;
+        span.to_duration(SpanRelativeTo::days_are_24_hours()).ok()?.try_into().ok()?
+    } else {
+        let lead = if text.starts_with('.') { "0" } else { "" };
+        humantime::parse_duration(&format!("{lead}{}", text.replace('μ', "µ")))
+            .ok()
+            .filter(|_| !has_calendar_unit(text) && !has_split_number(text))?
+    };
+    Some(duration).filter(|duration| *duration <= LONGEST)
 }
 
-/// Why an amount has no one meaning, in words that follow it in an error.
-pub fn ambiguity(text: &str) -> Option<&'static str> {
-    let why = "a bare M is ambiguous: for minutes or months write min or d, and for a size MB or MiB";
-    (text.ends_with('M') && scaled(text, &[("M", 0)]).is_some()).then_some(why)
+/// The crates would read `1 5s` as 15.
+fn has_split_number(text: &str) -> bool {
+    text.as_bytes().windows(3).any(|three| matches!(three, [b'0'..=b'9', b' ', b'0'..=b'9']))
+}
+
+fn has_calendar_unit(text: &str) -> bool {
+    units_in(text).any(|unit| unit.starts_with("mo") || unit.starts_with('y'))
+}
+
+/// The words of an amount, which starts with a number.
+fn units_in(text: &str) -> impl Iterator<Item = &str> {
+    text.split(|c: char| !c.is_alphabetic()).filter(|_| !text.starts_with(char::is_alphabetic))
 }
 
 pub fn format_size(bytes: u64) -> String {
@@ -44,19 +94,7 @@ pub fn format_size(bytes: u64) -> String {
 }
 
 pub fn format_duration(duration: Duration) -> String {
-    in_largest_unit(duration.as_micros() as u64, &MICROS[4..])
-}
-
-fn scaled(text: &str, units: &[(&str, u64)]) -> Option<u64> {
-    let (number, unit) = text.split_at(text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len()));
-    let scale = units.iter().find(|(name, _)| name.eq_ignore_ascii_case(unit.trim_start()))?.1;
-    let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
-    // A fraction of a byte is a thousands separator in disguise, as in 1.000.
-    if scale == 1 && !fraction.is_empty() {
-        return None;
-    }
-    let digits: u128 = format!("{whole}{fraction}").parse().ok()?;
-    (digits.checked_mul(scale.into())? / 10u128.checked_pow(fraction.len() as u32)?).try_into().ok()
+    in_largest_unit(duration.as_micros() as u64, &MICROS)
 }
 
 fn in_largest_unit(value: u64, units: &[(&str, u64)]) -> String {
@@ -68,26 +106,42 @@ fn in_largest_unit(value: u64, units: &[(&str, u64)]) -> String {
 mod tests {
     use super::*;
 
-    #[test]
-    fn sizes() {
-        for (text, bytes) in
-            [("8MiB", 8 * MIB), ("8 mib", 8 * MIB), ("1.5GB", 1_500_000_000), ("4096", 4096), (".5KiB", 512)]
-        {
-            assert_eq!(parse_size(text), Some(bytes), "{text}");
-        }
-        for text in ["", "MiB", "8M", "-1", "1,5GB", "1.000", "1.2.3MB", "1e3", "99999999999TiB"] {
-            assert_eq!(parse_size(text), None, "{text}");
+    fn assert_refused<T: std::fmt::Debug>(parse: fn(&str) -> Option<T>, cause: &str, texts: &[&str]) {
+        for text in texts {
+            let why = read(text, "an amount", parse).expect_err(text);
+            assert!(why.contains(cause), "{text}: {why}");
         }
     }
 
     #[test]
+    fn sizes() {
+        for text in ["64GiB", "64Gi", " 64\u{a0}gib\n", "65536Mi", ".0625TiB", "68719476736", "68_719_476_736 B"] {
+            assert_eq!(read(text, "", parse_size), Ok(64 * GIB), "{text}");
+        }
+        for text in ["1.5GB", "1500 MB", "1.5e9", "1.5E+09", "1500000000.0", "15e2MB"] {
+            assert_eq!(read(text, "", parse_size), Ok(1_500_000_000), "{text}");
+        }
+        assert_refused(parse_size, "iB for a power of 1024", &["8M", "8m", "64G", "1.5 T", "4k"]);
+        assert_refused(parse_size, "percentage", &["80%", "80 %"]);
+        assert_refused(parse_size, "comma", &["1,5GB", "1,000,000"]);
+        let others =
+            ["", "MiB", "-1", "-1GB", "1.000", "0.5", "1.2.3MB", "1e30", "nan", "99999999999TiB", "8Q", "1 2GB"];
+        assert_refused(parse_size, "must be an amount", &others);
+    }
+
+    #[test]
     fn durations() {
-        for (text, ms) in [("250ms", 250), ("1.5 S", 1500), ("2min", 120_000), ("2m", 120_000), ("0", 0)] {
-            assert_eq!(parse_duration(text), Some(Duration::from_millis(ms)), "{text}");
+        for text in ["90min", "90m", "1h30m", "1h30m0s", "1.5 H", "1 hour 30 minutes", "5400.0s", "PT1H30M", ".0625d"] {
+            assert_eq!(read(text, "", parse_duration), Ok(Duration::from_secs(5400)), "{text}");
         }
-        for text in ["", "5", "-1s", "1s500ms", "99999d", "1M", "1.5 M"] {
-            assert_eq!(parse_duration(text), None, "{text}");
+        for (text, micros) in [("0", 0), ("5µs", 5), ("5μs", 5), ("1s500ms", 1_500_000), ("1w", 604_800_000_000)] {
+            assert_eq!(read(text, "", parse_duration), Ok(Duration::from_micros(micros)), "{text}");
         }
+        assert_refused(parse_duration, "a bare M", &["1M", "1.5 M", "1M2d"]);
+        assert_refused(parse_duration, "needs a unit", &["5", "0.5"]);
+        assert_refused(parse_duration, "vary in length", &["1mo", "2 months", "1y"]);
+        assert_refused(parse_duration, "comma", &["1,5s"]);
+        assert_refused(parse_duration, "must be an amount", &["", "-1s", "99999d", "1h30", "1:30", "P1M", "1 2s"]);
     }
 
     #[test]

@@ -1,9 +1,10 @@
 //! From a URL to its store.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use super::{Location, Role, Scheme, Store, cloud, file, mem, s3};
-use crate::disk::{Access, group_option};
+use crate::disk::{Access, check_new_folder, group_option};
 use crate::runtime::{Env, Options, Result, Scope, Shared};
 
 type Open = dyn Fn(&Arc<Scope>, &Location, &mut Options) -> Result<(Arc<dyn Store>, String)> + Send + Sync;
@@ -25,7 +26,9 @@ pub fn open(scope: &Arc<Scope>, location: &Location, options: &mut Options) -> R
                 "kv" => (Role::Chunk, Access::Private { group: group_option(options)? }),
                 _ => (Role::Plain, Access::ByUmask),
             };
-            let store = file::FileStore::new(scope.runtime(), format!("/{}", location.path).into(), role, access)?;
+            let root = PathBuf::from(format!("/{}", location.path));
+            check_new_folder(&root)?;
+            let store = file::FileStore::new(scope.runtime(), root, role, access)?;
             return Ok((Arc::new(store), String::new()));
         }
         Scheme::Mem => Arc::new(mem::open(scope.runtime(), &location.bucket, options)?),

@@ -72,11 +72,17 @@ impl Location {
                 SCHEMES.iter().map(|(name, _)| name).chain(others).map(|name| format!("{name}://")).collect();
             // Other text before `://` may hold a password.
             let is_scheme = !name.is_empty() && name.chars().all(|c| c.is_ascii_alphanumeric() || "+-. ".contains(c));
-            let shown = if is_scheme { format!("has the scheme '{name}'") } else { "has no scheme".to_owned() };
+            let lacks_slashes = known.iter().any(|known| url.starts_with(known.trim_end_matches('/')));
+            let shown = match (is_scheme, lacks_slashes) {
+                (true, _) => format!("has the scheme '{name}'"),
+                (_, true) => "lacks a slash after its scheme".to_owned(),
+                _ => "has no scheme".to_owned(),
+            };
             return Err(Error::invalid(format!("the URL {shown}, but must start with one of {}", known.join(", "))));
         };
         check_no_secret(rest)?;
         let (authority, path) = rest.split_once('/').unwrap_or((rest, ""));
+        let authority = if (scheme, authority) == (Scheme::File, "localhost") { "" } else { authority };
         // With one `@`, an Azure URL has a container that is named anonymous.
         let is_azure = matches!(scheme, Scheme::Azure | Scheme::Abfss);
         let unsigned = authority.strip_prefix("anonymous@").filter(|bucket| !is_azure || bucket.contains('@'));

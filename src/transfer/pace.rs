@@ -45,7 +45,8 @@ pub struct PacedBody {
 }
 
 pub fn set_up(runtime: &Shared, options: &mut Options) -> Result<()> {
-    let parse = |text: &str| parse_size(text).filter(|rate| (MIB..=TIB).contains(rate)).map(Some);
+    let parse =
+        |text: &str| parse_size(text.trim_end_matches("/s")).filter(|rate| (MIB..=TIB).contains(rate)).map(Some);
     let fixed = options.typed("bulk_rate", None, &"none", "a size from 1MiB to 1TiB", parse)?;
     runtime.attachment(|| Pacer {
         urgent: AtomicUsize::new(0),

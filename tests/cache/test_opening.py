@@ -39,6 +39,11 @@ def test_it_outlives_its_handles_and_needs_no_size_to_reopen(open_cache):
         ({"max_bytes": "1KiB"}, "must be a size from 16KiB"),
         ({"max_bytes": "1MiB", "max_connections": 3}, "unknown kv option 'max_connections'"),
         ({"max_bytes": "1MiB", "group": "no such group"}, "no group's name or number"),
+        ({"max_bytes": "64M"}, "write 64MiB for a power of 1024, or 64MB"),
+        ({"max_bytes": "80%"}, "a percentage does not say of what"),
+        ({"max_bytes": "8Mi", "ttl": "0"}, "ttl is zero, which is ambiguous: for no limit, write none"),
+        ({"max_bytes": "8.388608e+06", "ttl": "1h30m", "timeout": "0s"}, "timeout is zero"),
+        ({"max_bytes": "8Mi", "ttl": "60"}, "needs a unit, as in 60s"),
         ({"resize": "true"}, "needs the option max_bytes"),
     ],
 )
@@ -196,6 +201,64 @@ def test_what_another_user_planted_is_refused(open_cache, url, tmp_path):
     (link := tmp_path / "link").symlink_to(tmp_path)
     os.lchown(link, STRANGER, STRANGER)
     assert "belongs to another user" in refusal(f"cache://{link}", {"max_bytes": "1MiB"})
+
+
+def mount_with_fs_group(volume, group):
+    """What the kubelet does to a volume whenever a pod starts."""
+    for path in volume, *volume.rglob("*"):
+        os.chown(path, -1, group)
+        path.chmod(path.stat().st_mode | (0o2770 if path.is_dir() else 0o660))
+
+
+@pytest.mark.parametrize("folder", ["", "ferry"])
+def test_a_pod_that_restarts_under_fs_group_makes_its_cache_private_again(runtime, tmp_path, folder):
+    url = f"cache://{tmp_path / folder}"
+    Kv(runtime, url, max_bytes="1MiB").put({"k": b"kept"}).ok()
+    mount_with_fs_group(tmp_path, STRANGER if os.geteuid() == 0 else os.getegid())
+    assert Kv(runtime, url, max_bytes="1MiB").read("k", 4) == b"kept"
+    assert modes(url) == [0o700 if folder else 0o2770, 0o600, 0o600]
+
+
+def test_a_pod_with_a_new_user_keeps_the_cache_on_its_volume(runtime, tmp_path, monkeypatch):
+    """Root gives the cache to an earlier user. Anyone else can only show that a pod trusts no folder of everyone's."""
+    monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "127.0.0.1")
+    if os.geteuid() != 0:
+        assert "belongs to another user" in refusal("cache:///dev/shm", {"max_bytes": "1MiB"}, "unshare", "-r")
+        return
+    url = f"cache://{tmp_path}/a/ferry"
+    Kv(runtime, url, max_bytes="1MiB").put({"k": b"kept"}).ok()
+    for path in tmp_path.rglob("*"):
+        os.chown(path, STRANGER, -1)
+    mount_with_fs_group(tmp_path, STRANGER)
+    assert "belongs to another user" in refusal(url, {})
+    mount_with_fs_group(tmp_path, os.getegid())
+    assert Kv(runtime, url).read("k", 4) == b"kept"
+    assert "belongs to another user" in refusal(url, {}, KUBERNETES_SERVICE_HOST="")
+    tmp_path.chmod(0o1777)
+    assert "belongs to another user" in refusal(url, {})
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [
+        ("n0,/n1", "is a list"),
+        ("n0, /n1", "is a list"),
+        ("n0:/n1", "is a list"),
+        ("n0,cache:///n1", "another URL"),
+        ("kv?max_bytes=1GiB", "has a query"),
+        ("$(POD_NAME)", "nothing has expanded"),
+        ("~/kv", "nothing has expanded"),
+        ("my%20kv", "not decoded"),
+        ("kv\n", "line end"),
+    ],
+)
+@pytest.mark.parametrize(("scheme", "options"), [("cache", {"max_bytes": "1MiB"}), ("file", {})])
+def test_a_slip_in_a_url_makes_no_folder_but_one_that_exists_opens(runtime, tmp_path, scheme, options, name, cause):
+    with pytest.raises(FerryError, match=f"INVALID.*{cause}"):
+        Kv(runtime, f"{scheme}://{tmp_path}/{name}", **options)
+    assert list(tmp_path.iterdir()) == []
+    (tmp_path / name).mkdir(parents=True)
+    Kv(runtime, f"{scheme}://{tmp_path}/{name}", **options).put({"k": b"v"}).ok()
 
 
 def test_a_link_in_the_place_of_the_file_is_not_followed(open_cache, url, tmp_path):

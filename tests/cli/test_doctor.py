@@ -1,13 +1,16 @@
 import json
 import os
 import re
+import socket
 import ssl
 import subprocess
+from pathlib import Path
 
 import pytest
 
 from support import cuda
-from support.cli import FERRY, ferry, rows
+from support.abi import FerryError
+from support.cli import FERRY, ferry, flags, rows
 from support.kv import Kv
 from support.minio import ACCESS_KEY, SECRET_KEY
 from support.processes import free_port, run
@@ -55,6 +58,99 @@ def test_folders_that_did_not_exist_are_not_made(tmp_path, ram_folder):
     assert list(tmp_path.iterdir()) == list(ram_folder.parent.iterdir()) == []
     checks(tmp_path)
     assert tmp_path.exists()
+
+
+@pytest.mark.parametrize("is_made", [False, True])
+def test_a_killed_trial_leaves_nothing(ram_folder, is_made):
+    """The store never answers, so the tier's trial is still open."""
+    if is_made:
+        ram_folder.mkdir()
+        (ram_folder / "ferry-cache.new").write_text("left by a server that was killed")
+    tier = flags({"tier.ram": f"cache://{ram_folder}", "tier.ram.max_bytes": "64Mi"})
+    with socket.create_server(("127.0.0.1", port := free_port())) as listener:
+        doctor = subprocess.Popen([FERRY, "doctor", f"valkey://127.0.0.1:{port}", *tier], stdout=subprocess.DEVNULL)
+        with listener.accept()[0]:
+            held = [link.stat().st_size for link in Path(f"/proc/{doctor.pid}/fd").iterdir() if link.is_file()]
+            doctor.kill()
+    assert doctor.wait() == -9 and max(held) > 64 << 20
+    assert list(ram_folder.parent.rglob("*")) == [ram_folder] * is_made
+
+
+def test_what_a_killed_run_left_long_ago_is_removed(tmp_path):
+    old, new = ([tmp_path / f"ferry-doctor-{n:016}", tmp_path / f".ferry-trial-{n}"] for n in range(2))
+    for key, folder in old, new:
+        key.touch()
+        folder.mkdir()
+    for path in old:
+        os.utime(path, (1e9, 1e9))
+    checks(tmp_path)
+    checks(tmp_path / "absent")
+    assert set(tmp_path.iterdir()) == set(new)
+
+
+def test_tiers_that_fit_only_singly(tmp_path):
+    small = ["unshare", "-rm", "sh", "-c", 'mount -t tmpfs -o size=64m none "$0" && exec "$@"', tmp_path]
+    a, b = (flags({f"tier.{name}": f"cache://{tmp_path}/{name}", f"tier.{name}.max_bytes": "40Mi"}) for name in "ab")
+    run(*small, FERRY, "doctor", "mem://last", *a)
+    assert "has only 23 MiB free" in run(*small, FERRY, "doctor", "mem://last", *a, *b, code=1).stdout
+
+
+@pytest.mark.parametrize(
+    "line", ["io_threads=2", "max_files=5", "runtime.io_threads=2", "tier.a=/kv", "tier.a=mem://a\ntier.b=mem://a"]
+)
+def test_it_refuses_the_options_file_that_a_server_does(runtime, tmp_path, line):
+    (file := tmp_path / "kv.conf").write_text(line.replace("/kv", str(tmp_path)))
+    with pytest.raises(FerryError) as refusal:
+        Kv(runtime, "mem://last", options_file=file)
+    assert str(refusal.value).removeprefix("INVALID: ") in diagnosis("mem://last", {"options_file": file})
+    checks("mem://last", {"io_threads": 2})
+
+
+ENGINE_CONFIGS = {
+    "tier": lambda own: {
+        "kv_connector_extra_config": {
+            "secondary_tiers": [
+                {"type": "other", "url": "x"},
+                {"type": "FerryTier", "module_path": "ferry.vllm.tier"} | own,
+            ]
+        }
+    },
+    "connector": lambda own: {"kv_connector_module_path": "ferry.vllm.connector", "kv_connector_extra_config": own},
+    "sglang": lambda own: {"backend_name": "ferry", "module_path": "ferry.sglang", "interface_v1": 1, "ferry": own},
+    "bare": lambda own: own,
+}
+
+
+@pytest.mark.parametrize("config", ENGINE_CONFIGS.values(), ids=ENGINE_CONFIGS)
+def test_it_reads_an_engines_json(tmp_path, ram_folder, config):
+    tier = {"ram": {"url": f"cache://{ram_folder}", "max_bytes": 2097152.0, "ttl": 60, "touch": True, "group": None}}
+    own = {"url": "mem://last", "tier": tier, "namespace": "a", "lookup_timeout": "1s", "runtime": {"io_threads": 2}}
+    (file := tmp_path / "config").write_text(json.dumps(config(own), indent=2), encoding="utf-16")
+    for given in json.dumps(config(own)), file, f"@{file}":
+        assert checks(given)["tier ram", "max_bytes"]["detail"] == "2097152"
+    assert checks(file, {"tier.ram.max_bytes": "1Mi"})["tier ram", "max_bytes"]["detail"] == "1048576"
+    assert "the JSON: unknown kv option 'io_threads'" in diagnosis(json.dumps(config(own | {"io_threads": 2})))
+    assert "unknown runtime option 'threads'" in diagnosis(json.dumps(config(own | {"runtime": {"threads": 2}})))
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ('{"password": hush}', "malformed"),
+        ("{}", "no settings for Ferry"),
+        ('{"module_path": "ferry.sglang"}', "no url"),
+    ],
+)
+def test_json_that_names_no_store(text, cause):
+    said = ferry("doctor", text, code=2).stderr
+    assert cause in said and "hush" not in said
+
+
+@pytest.mark.parametrize("url", ["s3:/b/x", "s3//b/x", "S3:b/x", "s3;//b/x", "gs:\\b"])
+def test_a_mistyped_url_is_no_path(tmp_path, url):
+    (tmp_path / "f").touch()
+    done = subprocess.run([FERRY, "cp", "f", url], capture_output=True, text=True, cwd=tmp_path)
+    assert done.returncode == 2 and "://" in done.stderr and os.listdir(tmp_path) == ["f"]
 
 
 def test_a_live_cache_keeps_its_size_and_its_chunks(runtime, ram_cache_store):

@@ -21,7 +21,7 @@ from support.valkey import Valkey
         ("redis://::1", {}, "bad host or port"),
         ("redis://:hush@127.0.0.1/kv", {}, "a prefix goes in key_prefix"),
         ("rediss://127.0.0.1?password=hush", {}, "settings go in options"),
-        ("valkey://127.0.0.1", {"ttl": "0s"}, "at least 1ms"),
+        ("valkey://127.0.0.1", {"ttl": "5us"}, "at least 1ms"),
         ("valkey://127.0.0.1", {"password_file": "hush"}, "password_file cannot be read: No such file"),
         ("valkey://127.0.0.1", {"password_file": "f", "password": "hush"}, "cannot be given with password"),
         ("valkey://127.0.0.1", {"ca_bundle": "ca.pem"}, "scheme has TLS"),

@@ -1,15 +1,17 @@
 use std::net::{SocketAddr, TcpStream, ToSocketAddrs};
-use std::time::Duration;
+use std::time::{Duration, UNIX_EPOCH};
 
 use serde_json::json;
+use tempfile::TempDir;
 
 use crate::codes::*;
 use crate::cuda::Gpu;
 use crate::error::{Error, Result, unless_missing};
 use crate::library::{Kv, Memory, Request};
-use crate::target::{self, Kind, Options, Target};
-use crate::{ffi, output, signals};
+use crate::target::{self, Kind, Options, TRIAL_LIFE, Target};
+use crate::{engine_config, ffi, output, signals};
 
+const KEY_PREFIX: &str = "ferry-doctor-";
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// Check a store and its tiers as a server would use them, and say what to change
@@ -18,10 +20,11 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 Examples:
   ferry doctor s3://bucket/kv -o options_file=/etc/ferry/kv.conf
   ferry doctor cache:///dev/shm/ferry -o max_bytes=64GiB
+  ferry doctor kv-transfer-config.json
 
 It exits with 1 if any check fails.")]
 pub struct Args {
-    /// The store, as the server names it
+    /// The store, as the server names it; or the JSON that vLLM or SGLang is started with, or a file of that
     url: String,
 }
 
@@ -67,13 +70,8 @@ impl Report {
 }
 
 pub fn run(args: Args, options: Options) -> Result<()> {
-    let (target, mut report) = (Target::new(&args.url, options)?, Report::default());
+    let (targets, mut report) = (engine_config::targets(&args.url, options)?, Report::default());
     report.begin("ferry", &ffi::version())?;
-    report.expect(
-        "tiers",
-        target.stack_in_memory()?.open_kv(),
-        |_| "correct the option; docs/tiers.md describes them",
-    )?;
     match Gpu::open(0) {
         Err(error) if error.status == FERRY_UNSUPPORTED => {
             report.say("info", "cuda driver", "none, so only host memory can be used", None)?;
@@ -83,30 +81,40 @@ pub fn run(args: Args, options: Options) -> Result<()> {
             report.check("cuda driver", gpu.map(|gpu| gpu.name), fix)?;
         }
     }
-    for (name, tier) in target.tiers() {
-        report.begin(&format!("tier {name}"), &tier.as_ref().map(Target::shown).unwrap_or_default())?;
-        if let Some(tier) = report.expect("open", tier, |_| "write a URL, such as cache:///dev/shm/ferry")? {
-            store(&mut report, &tier)?;
-        }
+    for target in &targets {
+        stack(&mut report, target)?;
     }
-    report.begin("store", &target.shown())?;
-    store(&mut report, &target.without_tiers())?;
     match report.failures {
         0 => output::line("All checks passed.", serde_json::Value::Null),
         count => Err(Error::new(FERRY_PARTIAL, format!("{count} of the checks failed"))),
     }
 }
 
-fn store(report: &mut Report, named: &Target) -> Result<()> {
+fn stack(report: &mut Report, target: &Target) -> Result<()> {
+    // Each stays open, so that the next must fit beside it.
+    let mut opened = Vec::new();
+    for (name, tier) in target.tiers() {
+        report.begin(&format!("tier {name}"), &tier.as_ref().map(Target::shown).unwrap_or_default())?;
+        let tier = report.expect("open", tier, |_| "write a URL, such as cache:///dev/shm/ferry")?;
+        opened.push(tier.map_or(Ok(None), |tier| store(report, &tier))?);
+    }
+    report.begin("store", &target.shown())?;
+    opened.push(store(report, &target.without_tiers())?);
+    if opened.iter().all(Option::is_some) {
+        drop(opened);
+        let fix = |_| "correct the option, which a server would refuse too; docs/options.md lists them";
+        report.check("options", target.rehearse().map(|_| String::new()), fix)?;
+    }
+    Ok(())
+}
+
+/// Gives the handle if it opens, and any folder that stands in. They must go in that order, or the folder is made again.
+fn store(report: &mut Report, named: &Target) -> Result<Option<(Kv, Option<TempDir>)>> {
     let open = || {
-        // Without a size nothing is made, but the folder's owner and file system are checked.
-        if named.kind == Kind::Cache
-            && let Err(error) = named.without("max_bytes resize").open_kv()
-            && (error.status != FERRY_INVALID || named.options.get("max_bytes").is_none() || !named.is_absent())
-        {
-            return Err(error);
-        }
         let (target, folder) = named.or_temporary()?;
+        if folder.is_some() {
+            named.open_kv()?;
+        }
         let real_name = |error: Error| Error::new(error.status, error.message.replace(&target.rest, &named.rest));
         Ok((target.open_kv().map_err(real_name)?, target, folder))
     };
@@ -115,9 +123,9 @@ fn store(report: &mut Report, named: &Target) -> Result<()> {
         FERRY_DENIED => "run as the folder's owner, share it with the option group, or choose another folder",
         _ => "make room, or choose another folder",
     };
-    let Some((kv, target, folder)) = report.expect("open", open(), fix)? else { return Ok(()) };
-    if folder.is_some() {
-        report.say("info", "folder", "it does not exist yet, so a temporary one beside it is tried", None)?;
+    let Some((kv, target, folder)) = report.expect("open", open(), fix)? else { return Ok(None) };
+    if named.is_absent() {
+        report.say("info", "folder", "it does not exist yet, so a temporary one is tried", None)?;
     }
     let (answer, facts) = kv.ping()?;
     for (name, value) in facts.iter().filter(|(name, _)| !name.ends_with("_hits") && !name.ends_with("_misses")) {
@@ -134,9 +142,7 @@ fn store(report: &mut Report, named: &Target) -> Result<()> {
     if reach(report, &target, answer, &facts)? {
         permissions(report, &target, &kv)?;
     }
-    // The handle goes before its folder, which it would otherwise make again.
-    drop(kv);
-    Ok(())
+    Ok(Some((kv, folder)))
 }
 
 /// Any answer from the store proves the way to it. Without one, each step is tried alone. True if it can be used.
@@ -215,7 +221,7 @@ fn connect(addresses: &[SocketAddr]) -> Result<String> {
 }
 
 fn permissions(report: &mut Report, target: &Target, kv: &Kv) -> Result<()> {
-    let key = format!("ferry-doctor-{:016x}", fastrand::u64(..));
+    let key = format!("{KEY_PREFIX}{:016x}", fastrand::u64(..));
     let done = |request: Result<Request>| request?.ok().map(|_| String::new());
     let fix = |on_s3: &'static str| {
         move |status| match (status, target.kind) {
@@ -225,13 +231,20 @@ fn permissions(report: &mut Report, target: &Target, kv: &Kv) -> Result<()> {
             _ => "correct what the store's message names",
         }
     };
-    let listed = kv.list(&key, |_| Err(Error::new(FERRY_NOT_FOUND, "one page is enough")));
+    let mut listed_keys = Vec::new();
+    let listed = kv.list(KEY_PREFIX, |page| {
+        listed_keys = page;
+        Err(Error::new(FERRY_NOT_FOUND, "one page is enough"))
+    });
+    let limit_ms = UNIX_EPOCH.elapsed().unwrap_or_default().saturating_sub(TRIAL_LIFE).as_millis() as i64;
+    listed_keys.retain(|left| left.name.len() == key.len() && (1..limit_ms).contains(&left.modified_ms));
+    let to_delete: Vec<_> = listed_keys.iter().map(|left| &*left.name).chain([&*key]).collect();
     report.check("list", unless_missing(listed).map(|_| String::new()), fix("allow listing (s3:ListBucket)"))?;
     let miss = unless_missing(done(kv.exists(&[&key]))).map(|_| String::new());
     report.check("lookup", miss, fix("allow s3:ListBucket, or set forbidden_is_missing=true"))?;
     if !report.check(
         "delete",
-        done(kv.delete(&[&key])),
+        done(kv.delete(&to_delete)),
         fix("allow deletes (s3:DeleteObject), unless it is read-only by design"),
     )? {
         return report.say("warn", "write", "not tried, since what it wrote could not be removed", None);

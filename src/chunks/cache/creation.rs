@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::{FileExt, MetadataExt};
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 use rustix::fs::{AtFlags, FallocateFlags, OFlags, fallocate, renameat, unlinkat};
@@ -36,28 +37,13 @@ impl<'a> Workshop<'a> {
 
     /// Replaces whatever is there, or else leaves it as it is.
     pub fn create(&self, pages: u64, is_ram: bool) -> Result<()> {
-        let (layout, id) = (Layout::new(pages), fastrand::u64(..));
-        let header = Header { pages, id: Some(id), arena_start: PAGE };
-        let bytes = header.arena().end + layout.index_bytes();
-        let limit = is_ram.then(ram::memory_limit).flatten();
-        if let Some(limit) = limit.filter(|limit| bytes >= *limit) {
-            let cause = format!("it would count against this process's cgroup, whose limit is {} MiB", limit >> 20);
-            return Err(no_room(bytes, &cause));
-        }
         let old = [ARENA_NAME, INDEX_NAME].map(|name| open_in(self.folder, name, OFlags::empty()).ok());
-        let old_bytes: u64 = old.iter().flatten().flat_map(File::metadata).map(|old| old.blocks() * 512).sum();
-        let room = rustix::fs::fstatvfs(self.folder).ok().filter(|room| room.f_blocks > 0);
-        let free = room.map_or(u64::MAX, |room| room.f_bavail * room.f_frsize);
-        if free.saturating_add(old_bytes) < bytes {
-            return Err(no_room(bytes, &format!("its file system has only {} MiB free", (free + old_bytes) >> 20)));
-        }
-        if old_bytes > 0 && (free < bytes || limit.is_some_and(|limit| old_bytes + bytes >= limit)) {
+        let old_bytes = old.iter().flatten().flat_map(File::metadata).map(|old| old.blocks() * 512).sum();
+        if !fits_beside(self.folder, pages, is_ram, old_bytes)? {
             self.free(&old)?;
         }
-        let arena = self.allocate(NEW_ARENA_NAME, header.arena().end, bytes)?;
-        let index = self.allocate(NEW_INDEX_NAME, layout.index_bytes(), bytes)?;
-        index.write_all_at(&id.to_le_bytes(), 0)?;
-        arena.write_all_at(&header.bytes(), 0)?;
+        let (arena, index) = (self.new_file(NEW_ARENA_NAME)?, self.new_file(NEW_INDEX_NAME)?);
+        initialize(&arena, &index, pages)?;
         [&index, &arena].into_iter().try_for_each(|file| synced(file.sync_all()))?;
         self.rename(NEW_INDEX_NAME, INDEX_NAME)?;
         self.rename(NEW_ARENA_NAME, ARENA_NAME)?;
@@ -80,8 +66,9 @@ impl<'a> Workshop<'a> {
                  processes, or use another folder until they have stopped",
             ));
         }
-        let index = self.allocate(NEW_INDEX_NAME, layout.index_bytes(), layout.index_bytes());
-        let index = index.map_err(|error| error.context("converting it from the format of Ferry 1.1"))?;
+        let index = self.new_file(NEW_INDEX_NAME)?;
+        reserve(&index, 0, layout.index_bytes(), layout.index_bytes())
+            .map_err(|error| error.context("converting it from the format of Ferry 1.1"))?;
         migration::copy_index(&arena, &index, &layout, id)?;
         synced(index.sync_all())?;
         self.rename(NEW_INDEX_NAME, INDEX_NAME)?;
@@ -111,11 +98,9 @@ impl<'a> Workshop<'a> {
         Ok(old.iter().flatten().try_for_each(|file| file.set_len(0))?)
     }
 
-    /// A new file of `len` bytes, which is a part of `needed`.
-    fn allocate(&self, name: &str, len: u64, needed: u64) -> Result<File> {
+    fn new_file(&self, name: &str) -> Result<File> {
         let file = at(&self.settings.path, open_in(self.folder, name, OFlags::CREATE | OFlags::EXCL))?;
-        reserve(&file, 0, len, needed)?;
-        self.settings.share(&file, &file.metadata()?, 0o660).map(|()| file)
+        self.settings.privacy.share(&file, 0o660).map(|()| file)
     }
 
     fn rename(&self, from: &str, to: &str) -> Result<()> {
@@ -131,6 +116,43 @@ impl Drop for Workshop<'_> {
     fn drop(&mut self) {
         self.remove(&[NEW_ARENA_NAME, NEW_INDEX_NAME]);
     }
+}
+
+/// The header, the arena and the index of a cache that has no name, on the file system of the folder at `path`.
+pub fn unnamed(settings: &Folder, path: &Path, folder: &File, pages: u64, is_ram: bool) -> Result<(Header, [File; 2])> {
+    fits_beside(folder, pages, is_ram, 0)?;
+    let (arena, index) = (at(path, tempfile::tempfile_in(path))?, at(path, tempfile::tempfile_in(path))?);
+    settings.privacy.share(&arena, 0o660)?;
+    Ok((initialize(&arena, &index, pages)?, [arena, index]))
+}
+
+fn total_bytes(pages: u64) -> u64 {
+    PAGE + Layout::new(pages).arena_bytes() + Layout::new(pages).index_bytes()
+}
+
+/// Whether a new cache fits while an old one keeps its room. It fails if it would not even fit in that one's place.
+fn fits_beside(folder: &File, pages: u64, is_ram: bool, old_bytes: u64) -> Result<bool> {
+    let (bytes, limit) = (total_bytes(pages), is_ram.then(ram::memory_limit).flatten());
+    if let Some(limit) = limit.filter(|limit| bytes >= *limit) {
+        let cause = format!("it would count against this process's cgroup, whose limit is {} MiB", limit >> 20);
+        return Err(no_room(bytes, &cause));
+    }
+    let room = rustix::fs::fstatvfs(folder).ok().filter(|room| room.f_blocks > 0);
+    let free = room.map_or(u64::MAX, |room| room.f_bavail * room.f_frsize);
+    if free.saturating_add(old_bytes) < bytes {
+        return Err(no_room(bytes, &format!("its file system has only {} MiB free", (free + old_bytes) >> 20)));
+    }
+    Ok(free >= bytes && limit.is_none_or(|limit| old_bytes + bytes < limit))
+}
+
+fn initialize(arena: &File, index: &File, pages: u64) -> Result<Header> {
+    let id = fastrand::u64(..);
+    let header = Header { pages, id: Some(id), arena_start: PAGE };
+    reserve(arena, 0, header.arena().end, total_bytes(pages))?;
+    reserve(index, 0, Layout::new(pages).index_bytes(), total_bytes(pages))?;
+    index.write_all_at(&id.to_le_bytes(), 0)?;
+    arena.write_all_at(&header.bytes(), 0)?;
+    Ok(header)
 }
 
 /// Allocates a part of a file. A write to a mapped page that the file system has no room for would raise SIGBUS.

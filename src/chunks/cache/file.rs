@@ -19,7 +19,8 @@ use crate::runtime::{Result, Status};
 
 /// What `Folder` opens.
 pub struct Descriptors {
-    pub path: PathBuf,
+    /// `None` for a trial.
+    pub path: Option<PathBuf>,
     pub arena: File,
     pub direct: Option<File>,
     pub for_locks: File,
@@ -36,7 +37,7 @@ pub struct Lane {
 type Chore = Box<dyn FnOnce(&CacheFile) + Send>;
 
 pub struct CacheFile {
-    path: PathBuf,
+    path: Option<PathBuf>,
     pub arena: Uninherited,
     /// The same with `O_DIRECT`, on a disk that takes it.
     pub direct: Option<Uninherited>,
@@ -109,7 +110,7 @@ impl CacheFile {
 
     /// False too once it has been removed or replaced.
     pub fn is_usable(&self) -> bool {
-        self.is_sound(1)
+        self.is_sound(self.path.is_some().into())
     }
 
     fn is_sound(&self, names: u64) -> bool {
@@ -122,7 +123,9 @@ impl CacheFile {
     /// False too once its path leads elsewhere, which costs more to find out.
     pub fn is_in_place(&self) -> bool {
         let identity = |found: Metadata| (found.dev(), found.ino());
-        self.is_usable() && self.path.metadata().map(identity).ok() == self.arena.metadata().map(identity).ok()
+        let leads_here =
+            |path: &PathBuf| path.metadata().map(identity).ok() == self.arena.metadata().map(identity).ok();
+        self.is_usable() && self.path.as_ref().is_none_or(leads_here)
     }
 
     /// Lets `read` use the index: here if it is in RAM, and otherwise on the disk's threads. A stalled disk keeps `read`,

@@ -2,18 +2,19 @@
 
 use std::fs::{self, DirBuilder, File, Metadata, TryLockError};
 use std::io::{self, ErrorKind};
-use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt};
-use std::path::PathBuf;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use nix::sys::statfs::fstatfs;
-use nix::unistd::geteuid;
 use rustix::fs::{AtFlags, Mode, OFlags, openat, statat};
 
-use super::creation::{Workshop, reserve};
+use super::creation::{Workshop, reserve, unnamed};
 use super::file::{CacheFile, Descriptors, Lane};
 use super::format::{HEADER_BYTES, Header, Layout, MAX_PAGES, PAGE};
 use super::migration;
+use super::privacy::{Privacy, SHARING};
 use crate::disk::{self, Unlock, at, failed_call};
 use crate::runtime::units::{format_duration, format_size, parse_size};
 use crate::runtime::{Backoff, Error, Options, Result, Status};
@@ -50,7 +51,9 @@ pub struct Folder {
     pub pages: Option<u64>,
     /// Replace a cache of another size.
     pub resize: bool,
-    group: Option<u32>,
+    /// Where there is no cache, make one that has no name.
+    is_trial: bool,
+    pub privacy: Privacy,
     /// How long to wait for another process that is making the file.
     patience: Option<Duration>,
     pub lane: Lane,
@@ -62,15 +65,26 @@ impl Folder {
         let pages = options.typed("max_bytes", None, &"none", &expected, |text| {
             parse_size(text).map(|bytes| bytes / PAGE).filter(|pages| (1..=MAX_PAGES).contains(pages)).map(Some)
         })?;
-        let (group, resize) = (disk::group_option(options)?, options.flag("resize", false)?);
+        let (resize, is_trial) = (options.flag("resize", false)?, options.flag("trial", false)?);
+        disk::check_new_folder(Path::new(path))?;
         if resize && pages.is_none() {
             return Err(Error::option("resize", "needs the option max_bytes"));
         }
-        Ok(Self { path: path.into(), pages, resize, group, patience, lane })
+        Ok(Self {
+            path: path.into(),
+            pages,
+            resize,
+            is_trial,
+            privacy: Privacy::new(Path::new(path), options)?,
+            patience,
+            lane,
+        })
     }
 
     pub fn open(&self) -> Result<CacheFile> {
-        let folder = self.open_folder()?;
+        let nearest = self.path.ancestors().find(|folder| folder.symlink_metadata().is_ok());
+        let above = nearest.filter(|nearest| self.is_trial && *nearest != self.path);
+        let folder = above.map_or_else(|| self.open_folder(), open_directory)?;
         let kind = fstatfs(&folder).map_err(io::Error::from)?.filesystem_type().0 as u32;
         if LOCAL_FILE_SYSTEMS.iter().all(|(number, _)| *number != kind) {
             return Err(Status::Unsupported.error(format!(
@@ -78,6 +92,9 @@ impl Folder {
                  takes a file:// URL",
                 LOCAL_FILE_SYSTEMS.map(|(_, name)| name)[1..].join(", ")
             )));
+        }
+        if let Some(above) = above {
+            return self.try_out(above, &folder, kind == TMPFS);
         }
         let (began, mut backoff) = (Instant::now(), Backoff::new(Duration::from_millis(1), Duration::from_millis(50)));
         loop {
@@ -91,7 +108,13 @@ impl Folder {
                 }
             }
             match folder.try_lock() {
-                Ok(()) => self.make(&folder, Unlock(&folder), kind == TMPFS)?,
+                Ok(()) => {
+                    let (_locked, workshop) = (Unlock(&folder), Workshop::new(self, &folder));
+                    if self.is_trial && statat(&folder, ARENA_NAME, AtFlags::SYMLINK_NOFOLLOW).is_err() {
+                        return self.try_out(&self.path, &folder, kind == TMPFS);
+                    }
+                    self.make(&folder, &workshop, kind == TMPFS)?
+                }
                 Err(TryLockError::WouldBlock) => std::thread::sleep(backoff.next()),
                 Err(TryLockError::Error(error)) => return Err(failed_call("flock", error, NEEDS)),
             }
@@ -102,8 +125,7 @@ impl Folder {
         self.resize && Some(header.pages) != self.pages
     }
 
-    fn make(&self, folder: &File, _locked: Unlock, is_ram: bool) -> Result<()> {
-        let workshop = Workshop::new(self, folder);
+    fn make(&self, folder: &File, workshop: &Workshop, is_ram: bool) -> Result<()> {
         match self.look(folder, is_ram)? {
             Found::Cache(file) if !self.is_to_resize(&file.header) => return Ok(()),
             Found::Version1(header) if !self.is_to_resize(&header) => return workshop.migrate(header),
@@ -119,6 +141,17 @@ impl Folder {
         workshop.create(self.pages.ok_or_else(needs_size)?, is_ram)
     }
 
+    /// The kernel frees it with its last descriptor, however this process ends.
+    fn try_out(&self, path: &Path, folder: &File, is_ram: bool) -> Result<CacheFile> {
+        let (header, [arena, index]) = unnamed(self, path, folder, self.pages.ok_or_else(needs_size)?, is_ram)?;
+        let link = format!("/proc/self/fd/{}", arena.as_raw_fd());
+        let again = |flags| File::options().read(true).write(true).custom_flags(flags).open(&link);
+        let direct = again(libc::O_DIRECT).ok().filter(|_| !is_ram);
+        let opened = Descriptors { path: None, for_locks: at(Path::new(&link), again(0))?, arena, direct, index };
+        let file = CacheFile::new(opened, header, is_ram, self.lane.clone())?;
+        file.notice_reboot().map(|()| file)
+    }
+
     fn open_folder(&self) -> Result<File> {
         if self.pages.is_some() {
             disk::make_parent(&self.path)?;
@@ -128,34 +161,9 @@ impl Folder {
             }
         }
         let name = disk::unless_missing(&self.path, fs::symlink_metadata(&self.path))?.ok_or_else(needs_size)?;
-        let opened = rustix::fs::open(&self.path, OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty());
-        let folder = File::from(at(&self.path, opened.map_err(io::Error::from))?);
-        // Root's is a mount point, such as /dev/shm or a container's volume. The file in it is checked too.
-        for found in [name, folder.metadata()?].iter().filter(|found| found.uid() != 0) {
-            self.check_owner("the folder", found)?;
-        }
-        let found = folder.metadata()?;
-        if found.mode() & 0o077 == 0 {
-            self.share(&folder, &found, 0o2770)?;
-        }
-        Ok(folder)
-    }
-
-    /// Whoever owns the file can read the prompts in it, and choose what a get returns.
-    fn check_owner(&self, what: &str, found: &Metadata) -> Result<()> {
-        if found.uid() == geteuid().as_raw() || Some(found.gid()) == self.group {
-            return Ok(());
-        }
-        Err(Status::Denied.error(format!(
-            "{what} belongs to another user ({}); use another folder, or share this one with the option group",
-            found.uid()
-        )))
-    }
-
-    /// Opens something of ours to the group, if one was named.
-    pub fn share(&self, file: &File, found: &Metadata, mode: u32) -> Result<()> {
-        let Some(group) = self.group.filter(|_| found.uid() == geteuid().as_raw()) else { return Ok(()) };
-        Ok(disk::share(file, group, mode)?)
+        self.privacy.check_folder(&name)?;
+        let folder = open_directory(&self.path)?;
+        self.privacy.admit_folder(&folder).map(|()| folder)
     }
 
     /// `None` if there is none.
@@ -163,22 +171,11 @@ impl Folder {
         let file = match open_in(folder, name, OFlags::empty()) {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
             Err(error) if error.kind() == ErrorKind::PermissionDenied => {
-                return Err(
-                    Status::Denied.error("its file is private to another user, who can share it with the option group")
-                );
+                return Err(Status::Denied.error(format!("its file is private to another user; {SHARING}")));
             }
             opened => at(&self.path.join(name), opened)?,
         };
-        let found = file.metadata()?;
-        self.check_owner("its file", &found)?;
-        if found.mode() & if Some(found.gid()) == self.group { 0o007 } else { 0o077 } != 0 {
-            return Err(Status::Denied.error(format!(
-                "its file is open to others (mode {:o}, group {}): name that group in the option group, or remove the folder",
-                found.mode() & 0o777,
-                found.gid()
-            )));
-        }
-        self.share(&file, &found, 0o660).map(|()| Some((file, found)))
+        self.privacy.admit_file(folder, &file).map(|found| Some((file, found)))
     }
 
     /// `None` if the file is too short.
@@ -209,7 +206,7 @@ impl Folder {
             }
         };
         let Some(for_locks) = again(OFlags::empty())? else { return Ok(Found::Nothing) };
-        let (direct, path) = (if is_ram { None } else { again(OFlags::DIRECT)? }, self.path.join(ARENA_NAME));
+        let (direct, path) = (if is_ram { None } else { again(OFlags::DIRECT)? }, Some(self.path.join(ARENA_NAME)));
         let opened = Descriptors { path, arena, direct, for_locks, index };
         let file = CacheFile::new(opened, header, is_ram, self.lane.clone())?;
         // Now that it has this owner, nobody truncates it to take its room.
@@ -229,6 +226,11 @@ impl Folder {
 
 pub fn open_in(folder: &File, name: &str, more: OFlags) -> io::Result<File> {
     Ok(openat(folder, name, OFlags::RDWR | OFlags::NOFOLLOW | OFlags::CLOEXEC | more, Mode::RUSR | Mode::WUSR)?.into())
+}
+
+fn open_directory(path: &Path) -> Result<File> {
+    let opened = rustix::fs::open(path, OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty());
+    at(path, opened.map(File::from).map_err(io::Error::from))
 }
 
 fn needs_size() -> Error {

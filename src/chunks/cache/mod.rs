@@ -12,6 +12,7 @@ mod index_blocks;
 mod index_file;
 mod key_lock;
 mod migration;
+mod privacy;
 mod put;
 mod ram;
 mod read;
@@ -94,7 +95,7 @@ impl Cache {
         let (runtime, disk) = (scope.runtime(), Disk::of(scope.runtime(), path)?);
         let lane = Lane { disk: disk.clone(), tokio: runtime.tokio().clone() };
         let folder = Folder::new(path, scope.default_timeout(), lane, options)?;
-        let (ttl, checks) = (options.limit("ttl", None)?, Checks::new(scope, options)?);
+        let (ttl, checks) = (options.time_limit("ttl", None)?, Checks::new(scope, options)?);
         let touches = options.flag("touch", true)?;
         // A mistyped option must not leave gigabytes behind.
         options.finish()?;

@@ -27,7 +27,7 @@ use futures_util::future::select_ok;
 
 use self::commands::{Command, Operation};
 use self::dispatch::Dispatch;
-use self::format::{KeyNames, LONGEST_TTL, RECORD_MARK, needs_mark};
+use self::format::{KeyNames, RECORD_MARK, needs_mark};
 use self::node::NodeOptions;
 use self::topology::Topology;
 pub use self::url::{SCHEMES, ValkeyUrl};
@@ -59,7 +59,7 @@ pub struct Valkey {
 impl Valkey {
     pub fn open(scope: &Arc<Scope>, url: &ValkeyUrl, is_tier: bool, options: &mut Options) -> Result<Self> {
         let key_prefix = options.text("key_prefix").unwrap_or_default();
-        let ttl = options.limit("ttl", None)?.map(|ttl| ttl.min(LONGEST_TTL));
+        let ttl = options.time_limit("ttl", None)?;
         if ttl.is_some_and(|ttl| ttl < Duration::from_millis(1)) {
             return Err(Error::invalid("option ttl must be at least 1ms, or none"));
         }

@@ -48,7 +48,7 @@ pub struct Client {
 impl Client {
     pub fn open(runtime: &Arc<Scope>, url: &str, mut options: Options) -> Result<Self> {
         let runtime = &runtime.labelled(&mut options)?;
-        let timeout = options.limit("timeout", Some(Duration::from_secs(60)))?;
+        let timeout = options.time_limit("timeout", Some(Duration::from_secs(60)))?;
         let connect_timeout = options.period("connect_timeout", Duration::from_secs(10))?;
         let settings = Settings::finish(options)?;
         let endpoint = Endpoint::parse(url)?;
