@@ -10,7 +10,8 @@ use crate::target::{Options, RUNTIME_PREFIX, Target};
 use crate::text::read_settings;
 
 /// What the engines and the adapters keep for themselves.
-const NOT_OPTIONS: [&str; 7] = ["url", "type", "module_path", "namespace", "lookup_timeout", "chunk_tokens", "layerwise"];
+const NOT_OPTIONS: [&str; 7] =
+    ["url", "type", "module_path", "namespace", "lookup_timeout", "chunk_tokens", "layerwise"];
 
 /// `text` is JSON or a file of it, or else the URL of a store. `options` win over those in the JSON.
 pub fn targets(text: &str, options: Options) -> Result<Vec<Target>> {

@@ -234,7 +234,7 @@ impl Target {
             let name = setting.name.trim_start_matches(RUNTIME_PREFIX).to_owned();
             if setting.place.is_none() && (name != setting.name || Owner::of(&name) == Some(Owner::Runtime)) {
                 of_runtime.0.push(Setting { name, ..setting });
-            } else {
+            } else if setting.place.is_some() || Owner::of(&name) != Some(Owner::Fs) {
                 own.0.push(setting);
             }
         }

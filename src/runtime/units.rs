@@ -22,7 +22,7 @@ pub fn read<T>(text: &str, expected: &str, parse: impl Fn(&str) -> Option<T>) ->
     let has_capital_m = units_in(&text).any(|unit| unit == "M");
     Err(match parse(&lower) {
         Some(_) if has_capital_m => {
-            "a bare M is ambiguous: for minutes write min, and for months a number of days".into()
+            "a bare M is ambiguous: for minutes or months write min or d".into()
         }
         Some(value) => return Ok(value),
         None if fits("ib") || fits("b") && !lower.ends_with(|c: char| c.is_ascii_digit()) => {

@@ -92,7 +92,7 @@ def test_tiers_that_fit_only_singly(tmp_path):
     small = ["unshare", "-rm", "sh", "-c", 'mount -t tmpfs -o size=64m none "$0" && exec "$@"', tmp_path]
     a, b = (flags({f"tier.{name}": f"cache://{tmp_path}/{name}", f"tier.{name}.max_bytes": "40Mi"}) for name in "ab")
     run(*small, FERRY, "doctor", "mem://last", *a)
-    assert "has only 23 MiB free" in run(*small, FERRY, "doctor", "mem://last", *a, *b, code=1).stdout
+    assert "/b: it needs" in run(*small, FERRY, "doctor", "mem://last", *a, *b, code=1).stdout
 
 
 @pytest.mark.parametrize(

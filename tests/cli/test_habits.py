@@ -81,8 +81,10 @@ def test_one_options_file_serves_every_command(s3_store, ram_folder, tmp_path):
     lines = [f"{name}={value}\n" for name, value in (defaults | s3_store.options | tiers).items()]
     (file := tmp_path / "kv.conf").write_text("".join(lines))
     ferry("cp", file, f"{s3_store.url}/", options={"options_file": file})
-    for command in "ls", "du", "verify", "doctor":
+    for command in "ls", "du", "verify":
         ferry(command, s3_store.url, options={"options_file": file})
+    said = ferry("doctor", s3_store.url, options={"options_file": file}, code=1).stdout
+    assert said.count("FAIL") == 1 and f"{file}, line" in said
     assert len(defaults) > 15 and not ram_folder.exists()
 
 
