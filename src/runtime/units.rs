@@ -21,11 +21,9 @@ pub fn read<T>(text: &str, expected: &str, parse: impl Fn(&str) -> Option<T>) ->
     let fits = |unit: &str| parse(&format!("{lower}{unit}")).is_some();
     let has_capital_m = units_in(&text).any(|unit| unit == "M");
     Err(match parse(&lower) {
-        Some(_) if has_capital_m => {
-            "a bare M is ambiguous: for minutes or months write min or d".into()
-        }
+        Some(_) if has_capital_m => "a bare M is ambiguous: for minutes or months write min or d".into(),
         Some(value) => return Ok(value),
-        None if fits("ib") || fits("b") && !lower.ends_with(|c: char| c.is_ascii_digit()) => {
+        None if lower.ends_with(char::is_alphabetic) && (fits("ib") || fits("b")) => {
             format!(
                 "that is ambiguous, since tools differ on it: write {text}iB for a power of 1024, or {text}B for one of 1000"
             )
@@ -37,7 +35,9 @@ pub fn read<T>(text: &str, expected: &str, parse: impl Fn(&str) -> Option<T>) ->
         {
             "a comma is ambiguous: write a decimal point, and no mark between thousands".into()
         }
-        None if has_calendar_unit(&lower) => "months and years vary in length: write a number of days".into(),
+        None if units_in(&lower).any(|unit| unit.starts_with("mo") || unit.starts_with('y')) => {
+            "months and years vary in length: write a number of days".into()
+        }
         None => format!("must be {expected}"),
     })
 }
@@ -53,35 +53,37 @@ pub fn parse_count(text: &str) -> Option<u64> {
 
 /// `8MiB`, `8Mi`, `1.5 GB` or a number of bytes. `8M` is binary to Docker and decimal to Kubernetes, and is refused.
 pub fn parse_size(text: &str) -> Option<u64> {
-    let number = text.trim_end_matches(|c: char| c.is_ascii_alphabetic());
-    match &text[number.len()..] {
-        "" | "b" | "B" => parse_count(number.trim_end()),
-        unit if unit.len() == 1 || has_split_number(text) => None,
-        _ => parse_size::parse_size(text).ok(),
+    match split_unit(text) {
+        (number, "" | "b" | "B") => parse_count(number),
+        (number, unit) if unit.len() > 1 && number.parse::<f64>().is_ok() => {
+            parse_size::parse_size(format!("0{number}{unit}")).ok()
+        }
+        _ => None,
     }
 }
 
-/// `250ms`, `1h30m`, `2 days` or `PT1H30M`. Only zero may come without a unit.
+/// `250ms`, `1h30m`, `1.5 days` or `PT1H30M`. Only zero may come without a unit.
 pub fn parse_duration(text: &str) -> Option<Duration> {
-    let duration = if text.starts_with(['p', 'P']) {
-        let span: Span = text.to_uppercase().parse().ok()?;
-        span.to_duration(SpanRelativeTo::days_are_24_hours()).ok()?.try_into().ok()?
-    } else {
-        let lead = if text.starts_with('.') { "0" } else { "" };
-        humantime::parse_duration(&format!("{lead}{}", text.replace('μ', "µ")))
-            .ok()
-            .filter(|_| !has_calendar_unit(text) && !has_split_number(text))?
+    let exact = |text: &str| -> Option<Duration> {
+        let span: Span = text.replace('μ', "µ").parse().ok()?;
+        span.to_duration(SpanRelativeTo::days_are_24_hours()).ok()?.try_into().ok()
+    };
+    let (number, unit) = split_unit(text);
+    let duration = match number.parse::<f64>() {
+        Ok(0.0) if unit.is_empty() => Duration::ZERO,
+        // jiff takes no fraction of a day.
+        Ok(number) => exact(text)
+            .or_else(|| Duration::try_from_secs_f64(number * exact(&format!("1{unit}"))?.as_secs_f64()).ok())?,
+        // It would take the comma of 1,500ms for a decimal one.
+        Err(_) if text.replace(", ", " ").contains(',') => return None,
+        Err(_) => exact(text)?,
     };
     Some(duration).filter(|duration| *duration <= LONGEST)
 }
 
-/// The crates would read `1 5s` as 15.
-fn has_split_number(text: &str) -> bool {
-    text.as_bytes().windows(3).any(|three| matches!(three, [b'0'..=b'9', b' ', b'0'..=b'9']))
-}
-
-fn has_calendar_unit(text: &str) -> bool {
-    units_in(text).any(|unit| unit.starts_with("mo") || unit.starts_with('y'))
+fn split_unit(text: &str) -> (&str, &str) {
+    let (number, unit) = text.split_at(text.trim_end_matches(char::is_alphabetic).len());
+    (number.trim_end(), unit)
 }
 
 /// The words of an amount, which starts with a number.
@@ -134,13 +136,22 @@ mod tests {
         for text in ["90min", "90m", "1h30m", "1h30m0s", "1.5 H", "1 hour 30 minutes", "5400.0s", "PT1H30M", ".0625d"] {
             assert_eq!(read(text, "", parse_duration), Ok(Duration::from_secs(5400)), "{text}");
         }
-        for (text, micros) in [("0", 0), ("5µs", 5), ("5μs", 5), ("1s500ms", 1_500_000), ("1w", 604_800_000_000)] {
+        for (text, micros) in [
+            ("0", 0),
+            ("0.3333h", 1_199_880_000),
+            ("5.s", 5_000_000),
+            ("1e-05s", 10),
+            ("5µs", 5),
+            ("5μs", 5),
+            ("1s500ms", 1_500_000),
+            ("1w", 604_800_000_000),
+        ] {
             assert_eq!(read(text, "", parse_duration), Ok(Duration::from_micros(micros)), "{text}");
         }
-        assert_refused(parse_duration, "a bare M", &["1M", "1.5 M", "1M2d"]);
+        assert_refused(parse_duration, "a bare M", &["1M", "1.5 M", "1M30s"]);
         assert_refused(parse_duration, "needs a unit", &["5", "0.5"]);
         assert_refused(parse_duration, "vary in length", &["1mo", "2 months", "1y"]);
-        assert_refused(parse_duration, "comma", &["1,5s"]);
+        assert_refused(parse_duration, "comma", &["1,5s", "1,500ms"]);
         assert_refused(parse_duration, "must be an amount", &["", "-1s", "99999d", "1h30", "1:30", "P1M", "1 2s"]);
     }
 

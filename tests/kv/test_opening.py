@@ -24,7 +24,7 @@ from support.processes import example, run
         ("s3://bucket", {"max_conections": 1}, "'max_conections'; the nearest valid one is 'max_connections'"),
         ("s3://bucket", {"verify": "nope"}, "verify is 'nope', but must be true or false"),
         ("s3://bucket", {"part_size": "1MiB"}, "a size from 5MiB to 5GiB"),
-        ("s3://bucket", {"timeout": "5"}, "a duration such as 250ms"),
+        ("s3://bucket", {"timeout": "5"}, "needs a unit, as in 5s"),
         ("s3://bucket", {"addressing": "dns"}, "one of auto, path, virtual"),
         ("s3://bucket", {"endpoint": "127.0.0.1:9000"}, "must start with http:// or https://"),
         ("s3://bucket", {"endpoint": "http://id:hush@127.0.0.1"}, "must not hold a user name or password"),
