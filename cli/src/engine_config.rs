@@ -25,7 +25,7 @@ pub fn targets(text: &str, options: Options) -> Result<Vec<Target>> {
     };
     let advice = "give a store's URL, or the JSON that vLLM or SGLang is started with";
     let config: Value = serde_json::from_str(&json)
-        .map_err(|error| Error::invalid(format!("{place} is malformed ({error}): {advice}")))?;
+        .map_err(|error| Error::invalid(format!("{place} is not JSON ({error}): {advice}")))?;
     let found =
         config.as_object().filter(|own| own.contains_key("url")).map_or_else(|| adapters(&config), |own| vec![own]);
     if found.is_empty() {

@@ -85,8 +85,12 @@ fn without_group(mode: u32) -> u32 {
 
 pub fn share(file: &File, group: u32, mode: u32) -> io::Result<()> {
     let shared = fchown(file, None, Some(group)).and_then(|()| file.set_permissions(Permissions::from_mode(mode)));
-    shared
-        .map_err(|error| io::Error::new(error.kind(), format!("sharing it with group {group} (option group): {error}")))
+    shared.map_err(|error| {
+        io::Error::new(
+            error.kind(),
+            format!("sharing it with group {group} (option group), which this user must be in: {error}"),
+        )
+    })
 }
 
 pub fn group_option(options: &mut Options) -> Result<Option<u32>> {

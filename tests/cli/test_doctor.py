@@ -136,7 +136,7 @@ def test_it_reads_an_engines_json(tmp_path, ram_folder, config):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ('{"password": hush}', "malformed"),
+        ('{"password": hush}', "is not JSON"),
         ("{}", "no settings for Ferry"),
         ('{"module_path": "ferry.sglang"}', "no url"),
     ],

@@ -120,7 +120,9 @@ fn store(report: &mut Report, named: &Target) -> Result<Option<(Kv, Option<TempD
     };
     let fix = |status| match status {
         FERRY_INVALID => "correct the URL or the option; docs/options.md lists them",
-        FERRY_DENIED => "run as the folder's owner, share it with the option group, or choose another folder",
+        FERRY_DENIED => {
+            "let this user write to the folder (chown, fsGroup, or a group named in the option group), or choose another"
+        }
         _ => "make room, or choose another folder",
     };
     let Some((kv, target, folder)) = report.expect("open", open(), fix)? else { return Ok(None) };

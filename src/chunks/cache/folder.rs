@@ -162,7 +162,10 @@ impl Folder {
         }
         let name = disk::unless_missing(&self.path, fs::symlink_metadata(&self.path))?.ok_or_else(needs_size)?;
         self.privacy.check_folder(&name)?;
-        let folder = open_directory(&self.path)?;
+        let folder = open_directory(&self.path).map_err(|error| match error.status {
+            Status::Denied => Status::Denied.error(format!("the folder is private to another user; {SHARING}")),
+            _ => error,
+        })?;
         self.privacy.admit_folder(&folder).map(|()| folder)
     }
 
