@@ -141,7 +141,6 @@ with Runtime() as runtime:
     old.close()
     if holder == "frozen peer":
         peer = Peer("churn", 1, url, {})
-        peer.start()
         eventually(peer.output)
         os.kill(peer.process.pid, signal.SIGSTOP)
     try:
