@@ -1,5 +1,6 @@
-"""Prints the CPU seconds of Ferry's package and of a peer on each case. Arguments: a folder in RAM, and Valkey's port."""
+"""Prints each case's CPU seconds, for Ferry and for a peer. Arguments: a folder in RAM, and Valkey's port."""
 
+import gc
 import json
 import statistics
 import sys
@@ -102,6 +103,8 @@ def tensors() -> Iterator[Case]:
 
 
 def cpu_seconds(work: Callable[[], object]) -> float:
+    # Or a full collection, which PyTorch makes slow, falls on the same side in every turn.
+    gc.collect()
     start = time.process_time()
     work()
     return time.process_time() - start
@@ -109,6 +112,7 @@ def cpu_seconds(work: Callable[[], object]) -> float:
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
+    gc.freeze()
     torch.set_num_threads(1)
     for cases in files(), chunks(), checkpoints(1000, (32, 32)), checkpoints(8, (2048, 2048)), tensors():
         for name, ours, peer, theirs in cases:

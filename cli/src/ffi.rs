@@ -44,13 +44,21 @@ pub use self::header::*;
 
 static API: OnceLock<Api> = OnceLock::new();
 
-pub fn load() -> Result<()> {
+/// A command that `is_server` takes failures for misses, and any other reports a denial as its error.
+pub fn load(is_server: bool) -> Result<()> {
     let advice = |why| Error::new(FERRY_IO, format!("{why}; put the library's folder in LD_LIBRARY_PATH"));
     let api = Api::load("libferry.so.1").map_err(advice)?;
     extern "C" fn warn(_: Handle, _: u32, message: Text) {
         // SAFETY: the library passes a string.
         output::warn(&unsafe { text(message) });
     }
+    extern "C" fn warn_unless_denied(user: Handle, level: u32, message: Text) {
+        // SAFETY: as above.
+        if !unsafe { text(message) }.contains(" denies access: ") {
+            warn(user, level, message);
+        }
+    }
+    let warn = if is_server { warn } else { warn_unless_denied };
     if std::env::var_os("FERRY_LOG").is_none() {
         // SAFETY: the callback needs no state.
         unsafe { (api.set_log)(FERRY_LOG_WARN, Some(warn), Handle::default(), None) };

@@ -99,7 +99,7 @@ fn run(cli: Cli) -> Result<()> {
     if !matches!(cli.command, Command::Llama(_)) {
         signals::catch()?;
     }
-    ffi::load()?;
+    ffi::load(matches!(cli.command, Command::Llama(_)))?;
     let options = Options::parse(&cli.option)?;
     match cli.command {
         Command::Doctor(args) => doctor::run(args, options),
@@ -126,7 +126,8 @@ fn counterpart(word: &str) -> Option<&'static str> {
         "--region" => "-o region=NAME",
         "--no-sign-request" => "s3://anonymous@BUCKET",
         "--delete" => "--prune",
-        "-n" => "--dry-run",
+        "-n" | "-v" => "--dry-run to see the names",
+        "-a" => "-r",
         "--local-dir" | "sync" => "ferry cp -r FOLDER DESTINATION",
         "cat" => "ferry cp FILE -",
         "mv" => "ferry cp, and then ferry rm",

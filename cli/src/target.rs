@@ -330,6 +330,7 @@ impl Target {
             return self.nothing_there();
         }
         let advice = if self.has_only_keys() { "all of its keys" } else { "a folder" };
+        let status = if self.path().is_some_and(Path::is_dir) { FERRY_INVALID } else { status };
         Error::new(status, format!("{} is not a file; for {advice}, add -r", self.shown()))
     }
 }
@@ -345,6 +346,9 @@ fn is_mistyped_url(text: &str) -> bool {
 
 /// The library takes no `..`, so the folders that exist are resolved. The last name stays, since it may be a link.
 fn absolute(text: &str) -> Result<String> {
+    if text.is_empty() {
+        return Err(Error::invalid("a path is empty"));
+    }
     let path = at(Path::new(text), std::path::absolute(text))?;
     let last_step_up = path.ancestors().find(|folder| folder.ends_with(".."));
     let path: PathBuf = match last_step_up {

@@ -27,8 +27,8 @@ def c_text(text: StrPath | None) -> Any:
 
 def c_url(url: StrPath) -> Any:
     """A Path is a local folder, also if it is relative."""
-    path = os.fspath(url)
-    return c_text(os.path.join(os.getcwd(), path) if isinstance(url, os.PathLike) and ":/" not in path else path)
+    is_path = isinstance(url, os.PathLike) and ":/" not in os.fspath(url)
+    return c_text(os.path.join(os.getcwd(), os.path.expanduser(url)) if is_path else url)
 
 
 def seconds(name: str, duration: Duration | None) -> float:

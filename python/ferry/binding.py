@@ -8,6 +8,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+import _cffi_backend
 import cffi
 
 #: Holds include/ and lib/, as a CMake prefix does. In a checkout, only the headers are there.
@@ -24,6 +25,8 @@ ffi: Any = cffi.FFI()
 ffi.cdef(_declarations())
 lib: Any = ffi.dlopen(os.environ.get("FERRY_LIBRARY") or str(PREFIX / "lib" / "libferry.so.1"))
 NULL = ffi.NULL
+#: The same methods with no Python in between, for what every request calls. It takes types, and not their names.
+quick: Any = _cffi_backend.FFI()
 
 # cffi resolves a name under a lock, on its first use. A finalizer that ran meanwhile and needed another would deadlock.
 for _name in dir(lib):

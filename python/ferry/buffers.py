@@ -1,10 +1,11 @@
 """The caller's memory as spans, with no copy."""
 
+import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from .binding import ffi, lib
+from .binding import ffi, lib, quick
 
 
 class Span(NamedTuple):
@@ -20,6 +21,9 @@ Buffer = Any
 
 # Marks a type such as bfloat16, for which the buffer protocol has no name.
 _ADDED_TO_NUMPY = 2
+_SPANS = ffi.typeof("ferry_span[]")
+# The types that need no checks, for a call that reads its buffers and for one that writes to them.
+_PLAIN = {bytes, bytearray}, {bytearray}
 
 
 def pieces(buffer: Buffer) -> Sequence[Buffer]:
@@ -30,8 +34,9 @@ class Borrowed:
     """The memory of one request, and all else that its arguments point at."""
 
     def __init__(self, writable: bool):
-        self.writable, self.owners = writable, list[object]()
-        self.streams = set[int]()
+        self.writable = writable
+        self.owners: list[object] = []
+        self.streams: set[int] = set()
 
     def keep(self, owner: Any) -> Any:
         self.owners.append(owner)
@@ -39,7 +44,25 @@ class Borrowed:
 
     def spans(self, buffer: Buffer) -> tuple[Any, int]:
         parts = pieces(buffer)
-        return self.keep(ffi.new("ferry_span[]", [self._span(part) for part in parts])), len(parts)
+        return self._array(parts), len(parts)
+
+    def spans_of_each(self, buffers: Sequence[Buffer]) -> tuple[Iterable[Any], Iterable[int]]:
+        """Where each one's spans start, and how many it has."""
+        kinds = set(map(type, buffers))
+        if kinds <= _PLAIN[False] or not any(issubclass(kind, list | tuple) for kind in kinds):
+            return map(self._array(buffers).__add__, range(len(buffers))), itertools.repeat(1)
+        counts = [len(pieces(buffer)) for buffer in buffers]
+        array = self._array([part for buffer in buffers for part in pieces(buffer)])
+        return map(array.__add__, itertools.accumulate(counts, initial=0)), counts
+
+    def _array(self, parts: Sequence[Buffer]) -> Any:
+        rows: list[Any]
+        if _PLAIN[self.writable].issuperset(map(type, parts)):
+            rows = list(zip(map(quick.from_buffer, parts), map(len, parts), strict=True))
+        else:
+            rows = list(map(self._span, parts))
+        self.owners += rows, (array := quick.new(_SPANS, rows))
+        return array
 
     def _span(self, buffer: Buffer) -> tuple[Any, int, int, int]:
         if isinstance(buffer, Span):
@@ -56,7 +79,7 @@ class Borrowed:
             if "O" in view.format and "O" in re.sub(":.*?:", "", view.format):
                 raise ValueError("the buffer holds pointers to Python objects, and not data")
             self._check(view.c_contiguous, view.readonly)
-            return self.keep(ffi.from_buffer(view)), view.nbytes, lib.FERRY_MEMORY_HOST, 0
+            return quick.from_buffer(view), view.nbytes, lib.FERRY_MEMORY_HOST, 0
         memory = lib.FERRY_MEMORY_CUDA if span.is_cuda else lib.FERRY_MEMORY_HOST
         return ffi.cast("void *", span.address), span.size, memory, 0
 

@@ -8,14 +8,18 @@
 
 import dataclasses
 import io
+import itertools
+import mmap
 import os
 import pickle
+import struct
 import time
 import uuid
 import warnings
 import zipfile
+import zlib
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from torch.distributed.checkpoint import filesystem
@@ -34,6 +38,9 @@ from .streams import Writer
 Options = Mapping[str, Any]
 
 _ZIP_MAGIC = b"PK\3\4"
+# A record's magic, and the lengths of its name and its extra field.
+_ZIP_HEADER = struct.Struct("<4s22xHH")
+_SMALL_ITEM = 1 << 20
 
 
 class FerryFileSystem(filesystem.FileSystemBase):
@@ -261,16 +268,47 @@ def _shards_named_by(fs: FerryFileSystem, name: str) -> set[str]:
         raise error_for(Status.CORRUPT, f"{fs.root}{name} is not the metadata of a checkpoint") from error
 
 
-def _verify(item: io.BytesIO, url: str, offset: int) -> None:
+class _Item(io.RawIOBase):
+    """Unlike a BytesIO, it neither clears nor copies its memory."""
+
+    def __init__(self, content: memoryview):
+        self._content, self._position = content, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = max(0, offset + (0, self._position, len(self._content))[whence])
+        return self._position
+
+    def readinto(self, buffer: Buffer) -> int:
+        part = self._content[self._position : self._position + len(buffer)]
+        memoryview(buffer).cast("B")[: len(part)] = part
+        self._position += len(part)
+        return len(part)
+
+
+def _open_item(content: memoryview) -> io.IOBase:
+    """For a small one, the many calls into Python would cost more than the copy."""
+    return io.BytesIO(content) if len(content) < _SMALL_ITEM else io.BufferedReader(_Item(content))
+
+
+def _verify(content: memoryview, url: str, offset: int) -> None:
     """torch.save makes a zip archive with a CRC-32 for each record, unless told not to, and torch.load ignores them."""
-    if item.read(len(_ZIP_MAGIC)) != _ZIP_MAGIC:
+    if content[: len(_ZIP_MAGIC)] != _ZIP_MAGIC:
         return
     try:
-        with zipfile.ZipFile(item) as archive:
+        with zipfile.ZipFile(_open_item(content)) as archive:  # type: ignore[call-overload]
             for record in filter(lambda record: record.CRC, archive.infolist()):
-                with archive.open(record) as content:
-                    while content.read(1 << 18):
-                        pass
+                magic, *lengths = _ZIP_HEADER.unpack_from(content, record.header_offset)
+                start = record.header_offset + _ZIP_HEADER.size + sum(lengths)
+                if record.compress_type != zipfile.ZIP_STORED:
+                    archive.read(record)
+                elif magic != _ZIP_MAGIC or zlib.crc32(content[start : start + record.file_size]) != record.CRC:
+                    raise zipfile.BadZipFile(f"bad CRC-32 for {record.filename}")
     except Exception as error:
         raise error_for(Status.CORRUPT, f"{url}: the item at byte {offset} is damaged: {error}") from error
 
@@ -284,28 +322,38 @@ class FerryReader(filesystem.FileSystemReader):
         super().__init__(path)
         self.fs, self.batch_bytes = FerryFileSystem(options), batch_bytes
         self.path = self.fs.init_path(path)
-        self._fetched: dict[tuple[str, int], io.BytesIO] = {}
-
-    def _key(self, place: Any) -> tuple[str, int]:
-        return self.fs.concat_path(self.path, place.relative_path), place.offset
+        self._fetched: dict[tuple[str, int], memoryview] = {}
 
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
-        items = sorted(plan.items, key=lambda item: self._key(self.storage_data[item.storage_index]))
-        start, held = 0, 0
+        items = sorted(plan.items, key=lambda item: _key(self.storage_data[item.storage_index]))
+        start, held, sizes = 0, 0, {}
         for end, item in enumerate(items, 1):
             place = self.storage_data[item.storage_index]
-            self._fetched[self._key(place)] = io.BytesIO(bytes(place.length))
+            sizes[_key(place)] = place.length
             held += place.length
             if held >= self.batch_bytes or end == len(items):
-                self.fs.read_ranges({key: content.getbuffer() for key, content in self._fetched.items()})
-                for key, content in self._fetched.items():
-                    _verify(content, *key)
+                self._fetch(sizes)
                 super().read_data(dataclasses.replace(plan, items=items[start:end]), planner).wait()
-                start, held, self._fetched = end, 0, {}
+                start, held, sizes, self._fetched = end, 0, {}, {}
         done: Future[None] = Future()
         done.set_result(None)
         return done
 
-    def _slice_file(self, file: Any, place: Any) -> io.BytesIO:
-        """Unlike a bytearray, a BytesIO shares its memory with another, so an item is not copied here."""
-        return io.BytesIO(self._fetched[self._key(place)].getvalue())
+    def _fetch(self, sizes: Mapping[tuple[str, int], int]) -> None:
+        memory = mmap.mmap(-1, max(1, sum(sizes.values())), flags=mmap.MAP_PRIVATE)
+        with suppress(OSError):
+            memory.madvise(mmap.MADV_HUGEPAGE)
+        view, edges = memoryview(memory), itertools.pairwise(itertools.accumulate(sizes.values(), initial=0))
+        self._fetched = {key: view[start:stop] for key, (start, stop) in zip(sizes, edges, strict=True)}
+        urls = {name: self.fs.concat_path(self.path, name) for name in {name for name, _ in sizes}}
+        ranges = {(urls[name], offset): content for (name, offset), content in self._fetched.items()}
+        self.fs.read_ranges(ranges)
+        for key, content in ranges.items():
+            _verify(content, *key)
+
+    def _slice_file(self, file: Any, place: Any) -> Any:
+        return _open_item(self._fetched[_key(place)])
+
+
+def _key(place: Any) -> tuple[str, int]:
+    return place.relative_path, place.offset

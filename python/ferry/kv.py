@@ -4,13 +4,15 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Unpack, overload
 
 from ._convert import StrPath, c_options, c_text, c_url
-from .binding import NULL, ffi, lib
+from .binding import ffi, lib, quick
 from .buffers import Borrowed, Buffer
 from .errors import FerryError, Status
 from .request import Entry, Request, Settings, pages
 from .runtime import Handle, Runtime, Service, logger
 
 Items = Mapping[str, Buffer] | Iterable[tuple[str, Buffer]]
+_MAPPINGS = dict, Mapping
+_ITEMS = ffi.typeof("ferry_item[]")
 
 
 class Kv(Service):
@@ -88,26 +90,39 @@ class Kv(Service):
             if error.status not in (Status.CLOSED, Status.FORKED, Status.WOULD_DEADLOCK):
                 logger.error("some puts have not reached the last store: %s", error)
 
-    def _batch(self, function: Any, items: Items, flags: int, settings: Settings) -> Request:
-        borrowed, rows = Borrowed(writable=function == lib.ferry_kv_get), []
-        for key, buffer in items.items() if isinstance(items, Mapping) else items:
-            name = ffi.from_buffer(str.encode(key))
-            rows.append((name, len(name), *((NULL, 0) if buffer is _NO_BUFFER else borrowed.spans(buffer))))
-        array = ffi.new("ferry_item[]", rows)
-        return Request(function, self, array, len(rows), borrowed=borrowed, flags=flags, **settings)
+    def _batch(self, function: Any, items: "Items | _OnlyKeys", flags: int, settings: Settings) -> Request:
+        """Python's loops would cost more than the library does for small chunks, so `map` and `zip` do the looping."""
+        keys, buffers = (items, ()) if type(items) is _OnlyKeys else _unzip(items)
+        try:
+            names = list(map(str.encode, keys))
+        except TypeError:
+            raise TypeError("each key must be a str") from None
+        borrowed = None if keys is items else Borrowed(writable=function is lib.ferry_kv_get)
+        spans = () if borrowed is None else borrowed.spans_of_each(buffers)
+        array = quick.new(_ITEMS, list(zip(map(quick.from_buffer, names), map(len, names), *spans, strict=False)))
+        return Request(function, self, array, len(names), borrowed=borrowed, flags=flags, **settings)
 
 
-_NO_BUFFER = object()
+class _OnlyKeys(list[str]):
+    pass
+
+
+def _unzip(items: Any) -> tuple[Any, Any]:
+    if isinstance(items, _MAPPINGS):
+        return items.keys(), list(items.values())
+    if (pairs := list(items)) and isinstance(pairs[0], str):
+        raise TypeError("pass a buffer for each key, as in {key: buffer}; fetch() reads without buffers")
+    return [key for key, _ in pairs], [buffer for _, buffer in pairs]
 
 
 def _read_flags(prefix: bool, local: bool) -> int:
     return prefix * lib.FERRY_FLAG_PREFIX | local * lib.FERRY_FLAG_LOCAL
 
 
-def _without_buffers(keys: Iterable[str]) -> Items:
+def _without_buffers(keys: Iterable[str]) -> _OnlyKeys:
     if isinstance(keys, str):
         raise TypeError("pass a list of keys, not one key")
-    return ((key, _NO_BUFFER) for key in keys)
+    return _OnlyKeys(keys)
 
 
 class Keys(Sequence[str]):
@@ -127,6 +142,9 @@ class Keys(Sequence[str]):
     def tokens(self, key_count: int) -> int:
         """Given a request's `ok_prefix`, the number of cached tokens."""
         return lib.ferry_keys_tokens(self._handle._c, key_count)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
 
     def __len__(self) -> int:
         return len(self._names)

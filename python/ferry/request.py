@@ -11,11 +11,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Self, TypedDict, Un
 
 from ._convert import Duration, c_user, forget, seconds, user_value
 from ._work import WRITES, Work
-from .binding import NULL, ffi, lib
+from .binding import NULL, ffi, lib, quick
 from .buffers import Borrowed
 from .errors import FerryError, Status, TimeoutError, check, error_for
 
 _NO_TIMEOUT = 2**32 - 1
+_OUT, _SUBMIT, _SUBMIT_SIZE = ffi.typeof("ferry_request **"), ffi.typeof("ferry_submit *"), ffi.sizeof("ferry_submit")
 # Calling an enum is slow.
 _STATUSES = {status.value: status for status in Status}
 _REFUSED_WAITS = Status.WOULD_DEADLOCK, Status.FORKED
@@ -55,12 +56,9 @@ def split_settings(options: dict[str, Any]) -> Any:
 
 
 def _c_submit(flags: int, streams: set[int], settings: Settings) -> Any:
-    if not (flags or streams or settings):
-        return NULL
     if unknown := settings.keys() - Settings.__annotations__.keys():
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
-    submit = ffi.new("ferry_submit *", {"struct_size": ffi.sizeof("ferry_submit"), "flags": flags})
-    submit.priority = settings.get("priority", 0)
+    submit = quick.new(_SUBMIT, (_SUBMIT_SIZE, flags, settings.get("priority", 0)))
     if "timeout" in settings:
         submit.timeout_ms = max(1, math.ceil(min(seconds("timeout", settings["timeout"]) * 1000, _NO_TIMEOUT)))
     if (stream := settings.get("stream")) is not None:
@@ -94,7 +92,7 @@ class Request(Future["Request"], Coroutine[Any, None, "Request"]):
     """
 
     _c: Any = NULL
-    _work: Work
+    _work = _ENDED
 
     def __init__(
         self,
@@ -105,7 +103,8 @@ class Request(Future["Request"], Coroutine[Any, None, "Request"]):
         flags: int = 0,
         **settings: Unpack[Settings],
     ):
-        submit, out = _c_submit(flags, borrowed.streams if borrowed else set(), settings), ffi.new("ferry_request **")
+        streams, out = borrowed.streams if borrowed else set(), quick.new(_OUT)
+        submit = _c_submit(flags, streams, settings) if flags or streams or settings else NULL
         work = self._work = Work((handle,), borrowed, function in WRITES)
         self._waits: dict[object, Generator[Any, None, Request]] = {}
         self._fills_buffers = borrowed is not None and borrowed.writable
@@ -113,14 +112,13 @@ class Request(Future["Request"], Coroutine[Any, None, "Request"]):
             check(function(handle._c, *arguments, submit, out))
         finally:
             # Also if Ctrl-C comes just after the call.
-            self._c = work.c = ffi.gc(out[0], lib.ferry_request_release)
+            self._c = work.c = quick.gc(out[0], lib.ferry_request_release)
         if work.is_write:
             handle._has_written = True
 
     def __del__(self) -> None:
-        if (work := vars(self).get("_work")) is None:
-            return
-        if self._c and not self.done():
+        work = self._work
+        if work.handles and self._c and not self.done():
             self._on_done(work.end)
         else:
             work.end()

@@ -128,6 +128,8 @@ class Service(Handle):
     """A handle that is opened on a URL."""
 
     def _open(self, function: Any, url: Any, runtime: Runtime | None, options: dict[str, object]) -> None:
+        if not isinstance(runtime, Runtime | None):
+            raise TypeError("runtime must be a Runtime, as in runtime=ferry.Runtime(io_threads=4)")
         self.runtime = runtime or Runtime.default()
         super().__init__(self.runtime._call, function, url, c_options(options))
         self.runtime._services[id(self)] = self

@@ -141,13 +141,18 @@ class Writer(io.BufferedWriter):
         try:
             return _write(self, buffer)
         except (TypeError, ValueError, BufferError):
-            self.flush()
+            super().flush()
         return self.raw.write(buffer)
+
+    def flush(self) -> None:
+        """Nothing can be read before the close, so there is no need to pass on what is buffered."""
+        if self.closed:
+            raise ValueError("flush of closed file")
 
     def finish(self) -> str:
         """Publishes the file whatever is being raised, and returns its version."""
         try:
-            self.flush()
+            super().flush()
             settings = {name: value for name, value in self.raw.settings.items() if name != "stream"}
             return Request(lib.ferry_writer_finish, self.raw.handle, **settings).text
         finally:

@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::Fs;
+use super::tree::Transfer;
 use crate::memory::{PendingBuffers, Spans};
 use crate::runtime::codes::*;
 use crate::runtime::{Error, Launch, Operation, Output, Result, Status, Submit};
@@ -108,7 +109,19 @@ impl Fs {
         self.scope.clone().submit_one(COPY, submit, |job| async move {
             let (_open, priority) = (open, job.priority());
             let (source, target) = (self.engine.object(&path, priority)?, to.engine.object(&new_path, priority)?);
-            to.scope.unless_closed(source.relay_to(&target, to.plain_write(), self.verify, &job)).await
+            let copy = async {
+                // Between local files, with no checksum to verify, no part needs to be held in memory.
+                if let [Some(root), Some(_)] = [&self, &to].map(|fs| fs.engine.capabilities().local_root.as_ref())
+                    && let Meta { checksum: None, size, access, .. } = source.stat().await?
+                {
+                    let path = root.join(&path);
+                    let transfer = Transfer::new(to.clone(), "", &path, true, job.clone())?;
+                    transfer.expect([size].into_iter());
+                    return transfer.upload_file(path, size, access, target).await.map(|()| size);
+                }
+                source.relay_to(&target, to.plain_write(), self.verify, &job).await
+            };
+            to.scope.unless_closed(copy).await
         })
     }
 

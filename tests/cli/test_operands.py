@@ -38,6 +38,8 @@ def test_several_sources_go_into_a_folder_and_one_failure_does_not_stop_the_rest
     sources = [f"{s3_store.url}/{name}" for name in ("a.json", "b.json", "d")]
     assert ferry("cp", "-rq", *sources, "../back/", options=s3_store.options).stdout == ""
     assert files("../back") == files() == TREE
+    assert ferry("ls", "-lh", "d", "--include", "*/*.bin").stdout.split()[1:] == ["1", "B", "original/e.bin"]
+    assert rows("du", "-sh", "d")[0]["bytes"] == 2
     assert ferry("cp", "a.json", "b.json", "-").stdout == "ab"
     assert [row["name"] for row in rows("ls", "-l", "a.json", "missing", "d", code=3)] == [
         "a.json",
@@ -81,14 +83,14 @@ def test_unreadable_folders_that_are_not_wanted_are_passed_over():
     unprivileged("push", ".", "../pushed")
     unprivileged("cp", "-r", "../pushed", ".", "--prune")
     os.mkdir("secret", 0)
-    unprivileged("cp", "-r", ".", "../copy", code=4)
+    assert unprivileged("cp", "-r", ".", "../copy", code=4).stderr.count("\n") == 1
     unprivileged("cp", "-r", ".", "../copy", "--exclude", "secret/")
     assert files("../pushed") == files("../copy") == TREE
 
 
 @pytest.mark.parametrize("operand", [".", "..", "d/..", "d/./", "file://{}/d/..", ""])
 def test_rm_refuses_dots(operand):
-    ferry("rm", "-rf", operand.format(os.getcwd()), code=1 if operand == "" else 2)
+    ferry("rm", "-rf", operand.format(os.getcwd()), code=2)
     assert files() == TREE
 
 
@@ -121,6 +123,11 @@ def test_a_cache_is_copied_while_its_chunks_are_overwritten(runtime, ram_cache_s
     assert len(chunks) == 200 and all(chunk == chunk[:1] * (1000 + chunk[0]) for chunk in chunks)
 
 
+def test_a_tilde_is_the_home_folder(tmp_path):
+    ferry("pull", "d", "~/model", env={"HOME": tmp_path})
+    assert (tmp_path / "model/refs/main").exists() and files() == TREE
+
+
 def test_another_tools_flag_gets_its_counterpart():
-    assert "use -o endpoint=URL" in ferry("ls", "--endpoint-url", "http://127.0.0.1:1", code=2).stderr
+    assert "use -o endpoint=URL" in ferry("ls", "--endpoint-url", "URL", code=2).stderr
     assert "use ferry cp -r" in ferry("sync", "a", "b", code=2).stderr

@@ -52,6 +52,10 @@ def test_mistakes_are_named(runtime, kv):
         kv.exists(["a"], timeuot=1)
     with pytest.raises(TypeError, match="list of keys"):
         kv.delete("abc")
+    with pytest.raises(TypeError, match="fetch"):
+        kv.get(["ab"])
+    with pytest.raises(TypeError, match="must be a str"):
+        kv.put({b"a": b""})
     with pytest.raises(TypeError, match="open one there"):
         pickle.dumps(kv)
     runtime.close()

@@ -18,6 +18,7 @@ const SAMPLE: usize = 100;
 
 /// Add up sizes, by model and salt, with the compression ratio; for a cache, also give its capacity, its hit rate and what awaits upload
 #[derive(clap::Args)]
+#[command(disable_help_flag = true)]
 #[command(after_help = "\
 Examples:
   ferry du s3://bucket/kv
@@ -28,6 +29,12 @@ pub struct Args {
     /// Only names that start with this
     #[arg(long, value_name = "TEXT", default_value = "", hide_default_value = true)]
     prefix: String,
+    /// It always adds up, and gives units, so these change nothing
+    #[arg(short = 's', short_alias = 'h', hide = true, action = clap::ArgAction::Count)]
+    habits: u8,
+    /// Print help
+    #[arg(long, action = clap::ArgAction::Help)]
+    help: Option<bool>,
 }
 
 #[derive(Default)]

@@ -16,9 +16,10 @@ Examples:
   ferry pull s3://bucket/adapters --lora llama:support
 
 With --json it also prints the model's identity, for use in KV keys.")]
+#[command(override_usage = "ferry pull [OPTIONS] <URL> <DIRECTORY|--model-id <ORG/NAME>|--lora <BASE:ADAPTER>>")]
 #[command(group = clap::ArgGroup::new("place").required(true))]
 pub struct Pull {
-    /// The model's folder in a store
+    /// The model's folder in a store or on this machine, and not its name on the Hugging Face Hub
     url: String,
     /// The local folder, which gets refs/main and snapshots/
     #[arg(group = "place")]

@@ -19,7 +19,8 @@ use super::folders::prefix_of;
 use crate::disk::{self, Disk, Lock, SyncBatch};
 use crate::runtime::codes::FERRY_PRIORITY_BULK;
 use crate::runtime::{
-    Backoff, DescriptorUse, Entry, EntryKind, Error, Job, Launch, Operation, Options, Output, Permit, Result, Submit,
+    Backoff, DescriptorUse, Entry, EntryKind, Env, Error, Job, Launch, Operation, Options, Output, Permit, Result,
+    Submit,
 };
 use crate::store::Meta;
 use crate::transfer::Object;
@@ -193,5 +194,7 @@ pub fn absolute(path: &str) -> Result<PathBuf> {
     if path.split_once("://").is_some_and(|(scheme, _)| scheme.bytes().all(|c| c.is_ascii_alphanumeric())) {
         return Err(Error::invalid("a URL was given where a local path belongs"));
     }
-    Ok(std::path::absolute(path)?)
+    // A shell leaves it in `--flag=~/x`, and nobody wants a folder of that name.
+    let (home, rest) = if path == "~" || path.starts_with("~/") { path.split_at(1) } else { ("", path) };
+    Ok(std::path::absolute(Env::capture().expand(home)? + rest)?)
 }

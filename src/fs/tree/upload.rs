@@ -101,7 +101,7 @@ impl Transfer {
     }
 
     /// A file that changes meanwhile never yields all its bytes, so the old object stays.
-    async fn upload_file(&self, path: PathBuf, size: u64, access: Access, object: Object) -> Result<()> {
+    pub async fn upload_file(&self, path: PathBuf, size: u64, access: Access, object: Object) -> Result<()> {
         let (opened, descriptor) = (path.clone(), self.descriptor().await?);
         let open = self.on_disk(move || {
             let file = disk::open_regular(&opened, File::options().read(true))?;
