@@ -23,7 +23,7 @@ from .errors import TimeoutError as TimeoutError  # Not in __all__, where it wou
 from .fs import Fs, model_folder
 from .kv import Keys, Kv
 from .mq import MqClient, MqServer
-from .paged import PagedCache
+from .paged import NO_BLOCK, Group, Match, PagedCache, Restore
 from .request import Entry, Progress, Request, Settings
 from .runtime import Runtime
 from .streams import Reader, Writer
@@ -42,16 +42,20 @@ __all__ = [
     "Entry",
     "FerryError",
     "Fs",
+    "Group",
     "InvalidError",
     "Keys",
     "Kv",
+    "Match",
     "MqClient",
     "MqServer",
+    "NO_BLOCK",
     "NotFoundError",
     "PagedCache",
     "Progress",
     "Reader",
     "Request",
+    "Restore",
     "Router",
     "Runtime",
     "Settings",

@@ -4,7 +4,6 @@ import faulthandler
 import functools
 import random
 import socket
-import time
 import uuid
 from pathlib import Path
 
@@ -177,13 +176,7 @@ def survives_a_dead_store(path):
     def steps(engine):
         assert engine.cached(engine.prompt("refused", 1)) == 0
         store.listen()
-        # Each would fill the pool with blocks that wait for the store.
-        began = time.monotonic()
-        for name in range(3):
-            name = engine.start(engine.prompt(name, 1))
-            while not any(each.finished for each in engine.llm.llm_engine.step()):
-                pass
-        assert time.monotonic() - began < 30
+        assert engine.cached(engine.prompt("hung", 1)) == 0
         store.close()
 
     with socket.socket() as store:

@@ -1,5 +1,6 @@
 """FerryConnector under vLLM's scheduler, as it runs on a GPU: with small blocks, and a step ahead of the ranks."""
 
+import itertools
 import random
 import socket
 import time
@@ -35,8 +36,9 @@ def case_the_documented_tiers_serve_another_engine(folder):
 
 
 def case_prompts_answers_and_branches_are_reused(folder):
-    for kinds in MODELS:
-        with Engine(connector(f"file://{folder}"), kinds, tensor_parallel_size=2, max_num_batched_tokens=100) as engine:
+    # A pipeline's stages have unlike groups.
+    for kinds, ranks in itertools.product(MODELS, [{"tensor_parallel_size": 2}, {"pipeline_parallel_size": 2}]):
+        with Engine(connector(f"file://{folder}"), kinds, **ranks, max_num_batched_tokens=100) as engine:
             prompt = text(kinds, 200)
             assert [engine.cached(prompt, 70), engine.cached(prompt)] == [0, 192], kinds
             assert engine.cached(prompt + [GENERATED] * 69) == 256, kinds

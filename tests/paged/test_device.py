@@ -32,6 +32,15 @@ def test_a_round_trip_reads_the_device_once(runtime, kv, order):
     assert ForwardPass(kv, PagedCache(order, on_device=True)).finish(source) == [3] * 4
 
 
+def test_a_block_that_the_engine_has_is_left_alone(kv, source):
+    offload(kv, source).ok()
+    target, whole = PagedCache(on_device=True), PagedCache()
+    restore(kv, target, table=[lib.FERRY_NO_BLOCK, *TABLE[1:]]).ok()
+    restore(kv, whole).ok()
+    whole.poison(TABLE[:1], range(whole.layers))
+    assert target.read() == whole.read()
+
+
 def test_nothing_is_announced_or_completed_while_a_copy_is_queued(kv, source):
     offload(kv, source).ok()
     target = PagedCache(on_device=True)

@@ -85,8 +85,11 @@ class Ranks(Executor):
             return [method(None, *args)]
         if method == "initialize_from_config":
             self.ranks = [Rank(self.vllm_config, *each, engine.layout) for each in enumerate(args[0])]
-        layers = {f"layers.{number}.{kind}": KINDS[kind] for number, kind in enumerate(engine.kinds * 2)}
-        answers = {"get_kv_cache_layer_configs": layers, "get_supported_kv_cache_layouts": [engine.layout]}
+        if method == "get_kv_cache_layer_configs":
+            layers = [(f"layers.{number}.{kind}", KINDS[kind]) for kind in engine.kinds for number in range(2)]
+            size, width = (whole // self.parallel_config.pipeline_parallel_size for whole in (len(layers), count))
+            return [dict(layers[rank // width * size :][:size]) for rank in range(count)]
+        answers = {"get_supported_kv_cache_layouts": [engine.layout]}
         answers |= {"determine_available_memory": 2 * engine.blocks * _ATTENTION.page_size_bytes}
         return [] if method == "compile_or_warm_up_model" else [answers.get(method)] * count
 

@@ -44,6 +44,8 @@ class Groups(list[Group]):
         parallel, numbers = config.parallel_config, cache.prefix_cacheable_group_ids
         if parallel.distributed_executor_backend == "external_launcher" and parallel.world_size > 1:
             raise ValueError("FerryConnector needs one scheduler for all ranks, and external_launcher has one in each")
+        if config.model_config.pooler_config and not config.model_config.is_prefix_caching_supported:
+            raise ValueError("FerryConnector cannot skip a prefix for this model, whose pooling needs every token")
         kinds = [_Kind.of(cache.kv_cache_groups[each], parallel.decode_context_parallel_size) for each in numbers]
         block = math.lcm(*(kind.block_tokens for kind in kinds))
         #: The tokens from one boundary to the next.
