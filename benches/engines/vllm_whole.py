@@ -12,13 +12,14 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import tiny_models
 import torch
 from vllm import SamplingParams
+from vllm.distributed.kv_transfer import kv_transfer_state
 from vllm_engine import Engine
 
-Round = Callable[[Any], float]
 # With the KV of an 8B model, 128 KiB a token, and little to compute.
 WIDE = {"num_hidden_layers": 32, "num_attention_heads": 8, "num_key_value_heads": 8, "head_dim": 128}
 HIT_TOKENS = 2048
@@ -68,25 +69,35 @@ def hit_ms(engine: Any) -> float:
     return (ready - began) * 1000 if tokens == 1 else float("nan")
 
 
-def tokens_a_second(engine: Any) -> float:
-    began = time.perf_counter()
-    for _ in range(4):
-        start(engine, 260, 16)
-    return sum(tokens for _, tokens in finish(engine)) / (time.perf_counter() - began)
+def tokens_a_second(engine: Any, has_connector: bool) -> float:
+    """In one engine, since two processes of the same one differ by a tenth. vLLM finds its connector in two places."""
+    with contextlib.ExitStack() as stack:
+        if not has_connector:
+            stack.enter_context(mock.patch.object(engine.core.scheduler, "connector", None))
+            stack.enter_context(mock.patch.object(kv_transfer_state, "_KV_CONNECTOR_AGENT", None))
+        began = time.perf_counter()
+        for _ in range(4):
+            start(engine, 260, 16)
+        return sum(tokens for _, tokens in finish(engine)) / (time.perf_counter() - began)
 
 
 @contextlib.contextmanager
-def contender(model: str, measure: Round, **settings: object) -> Iterator[Callable[[], float]]:
+def serving(model: str, transfer: object) -> Iterator[Callable[..., float]]:
+    """Gives a function that runs measure(engine, ...) in an engine's own process."""
+
     def serve() -> None:
+        # vLLM disables this function.
+        set_threads, cores = torch.set_num_threads, len(os.sched_getaffinity(0))
         roomy = {"max_model_len": 2304, "max_num_seqs": 4, "kv_cache_memory_bytes": 512 << 20}
-        engine = Engine(model, None, **roomy | settings)
-        torch.set_num_threads(len(os.sched_getaffinity(0)))
-        while theirs.recv():
-            theirs.send(measure(engine))
+        engine = Engine(model, None, kv_transfer_config=transfer, **roomy)
+        set_threads(cores)
+        assert torch.get_num_threads() == cores
+        for measure, *arguments in iter(theirs.recv, None):
+            theirs.send(measure(engine, *arguments))
         engine.core.shutdown()
 
-    def run() -> float:
-        ours.send(True)
+    def run(*call: object) -> float:
+        ours.send(call)
         return ours.recv()
 
     ours, theirs = multiprocessing.Pipe()
@@ -96,23 +107,23 @@ def contender(model: str, measure: Round, **settings: object) -> Iterator[Callab
         yield run
     finally:
         with contextlib.suppress(OSError):
-            ours.send(False)
+            ours.send(None)
         process.join()
 
 
-def compare(model: str, measure: Round, rounds: int, transfers: list[object], **settings: object) -> list[float]:
-    with contextlib.ExitStack() as stack:
-        runs = [stack.enter_context(contender(model, measure, kv_transfer_config=it, **settings)) for it in transfers]
-        # The first two rounds store, and warm up.
-        samples = [[run() for run in runs] for _ in range(2 + rounds)][2:]
+def compare(rounds: int, *runs: Callable[[], float]) -> list[float]:
+    """Each goes first in every other round. Two more rounds before those store, and warm up."""
+    samples = [[run() for run in runs[::way]][::way] for way in [1, -1] * (1 + rounds // 2)][2:]
     assert all(each > 0 for sample in samples for each in sample), "a prompt was not a full hit"
     return [statistics.median(own) for own in zip(*samples, strict=True)]
 
 
 def main(real_model: str, folder: str) -> None:
     wide = tiny_models.model(Path(folder, "model"), **WIDE)
-    hit = compare(wide, hit_ms, 9, [direct(f"cache://{folder}/hit"), offloading(f"{folder}/fs")])
-    cold = compare(real_model, tokens_a_second, 11, [direct(f"cache://{folder}/cold"), None])
+    with serving(wide, direct(f"cache://{folder}/hit")) as ours, serving(wide, offloading(f"{folder}/fs")) as theirs:
+        hit = compare(10, lambda: ours(hit_ms), lambda: theirs(hit_ms))
+    with serving(real_model, direct(f"cache://{folder}/cold")) as run:
+        cold = compare(24, lambda: run(tokens_a_second, True), lambda: run(tokens_a_second, False))
     print(json.dumps({"hit_ms": hit, "tokens_a_second": cold}))
 
 

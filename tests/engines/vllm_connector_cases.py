@@ -1,12 +1,12 @@
 """FerryConnector in whole vLLM engines, which must answer as with an empty cache. test_adapters.py runs this."""
 
-import faulthandler
 import functools
 import random
 import socket
 import uuid
 from pathlib import Path
 
+import vllm_engine
 from cases import damage, documented, in_child, run_all
 from tiny_models import VOCABULARY, hybrid, lora, model
 from vllm import SamplingParams
@@ -78,17 +78,7 @@ class Direct(Engine):
         return sorted(path.name for path in self.folder.glob(f"*@{request.block_hashes[-1].hex()}-*"))
 
 
-def serve(path, options, steps, **settings):
-    def run():
-        # An engine that never finishes ends its own case, and says where it was.
-        faulthandler.dump_traceback_later(240, exit=True)
-        engine = Direct(path, options, **settings)
-        try:
-            return steps(engine)
-        finally:
-            engine.core.shutdown()
-
-    return in_child(run)
+serve = functools.partial(vllm_engine.serve, kind=Direct)
 
 
 def tiny(folder, kind):

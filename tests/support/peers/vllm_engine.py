@@ -1,5 +1,6 @@
 """Whole vLLM engines on the CPU. Each is forked from this process, which has imported vLLM, so it starts in seconds."""
 
+import faulthandler
 import os
 import uuid
 from typing import NamedTuple
@@ -57,11 +58,13 @@ class Engine:
         return done.num_cached_tokens, done.outputs[0].logprobs[0]
 
 
-def serve(model, store, steps=Engine.ask, **settings):
+def serve(model, store, steps=Engine.ask, kind=Engine, **settings):
     """What steps(engine) returns in a new engine."""
 
     def run():
-        engine = Engine(model, store, **settings)
+        # An engine that never finishes ends its own case, and says where it was.
+        faulthandler.dump_traceback_later(240, exit=True)
+        engine = kind(model, store, **settings)
         try:
             return steps(engine)
         finally:
