@@ -55,8 +55,9 @@ pub fn parse_count(text: &str) -> Option<u64> {
 pub fn parse_size(text: &str) -> Option<u64> {
     match split_unit(text) {
         (number, "" | "b" | "B") => parse_count(number),
-        (number, unit) if unit.len() > 1 && number.parse::<f64>().is_ok() => {
-            parse_size::parse_size(format!("0{number}{unit}")).ok()
+        // The crate takes no `.5`, and overflows when it rounds a number of more than twenty digits.
+        (number, unit) if unit.len() > 1 => {
+            parse_size::parse_size(format!("{}{unit}", number.parse::<f64>().ok()?)).ok()
         }
         _ => None,
     }

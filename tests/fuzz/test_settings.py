@@ -19,18 +19,20 @@ SECRET = "correct/horse+battery"
 KEYS = {"access_key_id": "id", "secret_access_key": SECRET}
 # Unlike Unicode, Python counts four separators as white space.
 SPACE = r"[^\S\x1c-\x1f]*"
-SIZES = {"": 1, "b": 1} | {p + u: n ** (i + 1) for i, p in enumerate("kmgt") for u, n in [("b", 1000), ("ib", 1024)]}
-MICROS = {"us": 1, "ms": 10**3, "s": 10**6, "m": 6 * 10**7, "min": 6 * 10**7, "h": 36 * 10**8, "d": 864 * 10**8}
+PREFIXED = [("b", 1000), ("ib", 1024), ("i", 1024)]
+SIZES = {"": 1, "b": 1} | {p + unit: n ** (i + 1) for i, p in enumerate("kmgtpe") for unit, n in PREFIXED}
+MICROS = {"ns": Fraction(1, 1000), "us": 1, "ms": 10**3, "s": 10**6, "m": 6 * 10**7, "min": 6 * 10**7, "h": 36 * 10**8}
+MICROS |= {"d": 864 * 10**8, "w": 7 * 864 * 10**8}
+TERM = rf"{SPACE}([0-9]+\.?[0-9]*|\.[0-9]+)(e[-+]?[0-9]{{1,3}})?{SPACE}([a-z]*){SPACE}"
 
 
-def amount(text, units):
-    """What a size or a duration means, or None."""
-    found = re.fullmatch(rf"{SPACE}([0-9]+\.?[0-9]*|\.[0-9]+){SPACE}([a-z]*){SPACE}", text.lower())
-    if text.rstrip().endswith("M"):
+def amount(text, units, count=1):
+    """What a size or a duration of so many terms means, or None."""
+    found = re.fullmatch(rf"{SPACE}\+?{TERM * count}", text.lower())
+    terms = [found.groups("")[at : at + 3] for at in range(0, 3 * count, 3)] if found else []
+    if not terms or any(unit not in units for *_, unit in terms) or re.search("M(?![a-zA-Z])", text):
         return None
-    if not found or found[2] not in units or (units[found[2]] == 1 and re.search(r"\.\d", found[1])):
-        return None
-    return int(Fraction(found[1]) * units[found[2]])
+    return sum(Fraction(number + power) * units[unit] for number, power, unit in terms)
 
 
 def opens(make):
@@ -50,33 +52,35 @@ def test_a_size_is_refused_or_means_what_it_says(runtime):
     def attempt(text):
         size = amount(text, SIZES)
         if not opens(lambda: Cluster.serve(runtime, None, max_value=text)):
-            assert size is None or not 1 <= size <= 2**30 or len(text) > 25
+            is_fraction = re.fullmatch(r"[^kmgtpKMGTP]*\.[^kmgtpKMGTP]*", text)
+            assert size is None or not 1 <= size <= 2**30 or len(text) > 25 or is_fraction
             return "INVALID"
         assert size is not None
-        if size < 2**21:
+        if (size := int(size + Fraction(1, 2))) < 2**21:
             store = Cluster.serve(runtime, None, max_value=text)
             store.set("k", b"x" * size).ok()
             with pytest.raises(FerryError, match="max_value"):
                 store.set("k", b"x" * (size + 1))
 
-    check_all(mutants(1500, "12", "1.5KiB", " 20 kb ", ".25MiB", "0.001GB"), attempt, {"INVALID"})
+    check_all(mutants(1500, "12", "1.5KiB", " 20 kb ", ".25MiB", "0.001GB", "1Mi", "1.5e3"), attempt, {"INVALID"})
 
 
-def test_only_a_duration_passes_for_one(runtime):
+def test_a_duration_is_refused_or_means_what_it_says():
     def attempt(text):
-        micros = 0 if re.fullmatch(f"{SPACE}0{SPACE}", text) else amount(text, MICROS)
-        is_sound = micros is not None and micros <= 3650 * MICROS["d"]
-        is_accepted = opens(lambda: Kv(runtime, "mem://m", hit_ttl=text))
-        assert is_accepted == is_sound or (is_sound and len(text) > 25)
-        return verdict(is_accepted)
+        micros, parsed = amount(text, MICROS), ffi.new("uint64_t *")
+        if lib.ferry_duration_parse(c_text(text), parsed) != lib.FERRY_OK:
+            assert micros is None or micros > 3650 * MICROS["d"] or len(text) > 25
+            return "INVALID"
+        meanings = [micros, amount(text, MICROS, 2), 0 if re.fullmatch(r"[-+\s0.]*(e\d+)?[a-zA-Z\s]*", text) else None]
+        assert any(micros is not None and abs(micros - parsed[0]) <= 1 for micros in meanings)
 
-    check_all(mutants(1500, "250ms", "1.5 S", "2min", "0", "7d", "10us"), attempt, {"INVALID"})
+    check_all(mutants(1500, "250ms", "1.5 S", "2min", "0", "7d", "10us", "1h30m"), attempt, {"INVALID"})
 
 
 def test_a_bare_capital_m_is_refused_with_its_cause(runtime):
-    for option in "hit_ttl", "timeout", "part_size":
-        with pytest.raises(FerryError, match=f"INVALID.*{option} is '1M'.*minutes or months"):
-            Kv(runtime, "mem://m", **{option: "1M"})
+    for option, cause in ("hit_ttl", "minutes or months"), ("timeout", "minutes or months"), ("part_size", "8MiB"):
+        with pytest.raises(FerryError, match=f"INVALID.*{option} is '8M'.*ambiguous.*{cause}"):
+            Kv(runtime, "mem://m", **{option: "8M"})
 
 
 def test_any_option_is_taken_or_refused_without_showing_a_secret(runtime):
