@@ -56,7 +56,7 @@ pub fn parse_size(text: &str) -> Option<u64> {
     match split_unit(text) {
         (number, "" | "b" | "B") => parse_count(number),
         // The crate takes no `.5`, and overflows when it rounds a number of more than twenty digits.
-        (number, unit) if unit.len() > 1 => {
+        (number, unit) if unit.len() > 1 && !unit.starts_with(['i', 'I']) => {
             parse_size::parse_size(format!("{}{unit}", number.parse::<f64>().ok()?)).ok()
         }
         _ => None,
@@ -127,8 +127,21 @@ mod tests {
         assert_refused(parse_size, "iB for a power of 1024", &["8M", "8m", "64G", "1.5 T", "4k"]);
         assert_refused(parse_size, "percentage", &["80%", "80 %"]);
         assert_refused(parse_size, "comma", &["1,5GB", "1,000,000"]);
-        let others =
-            ["", "MiB", "-1", "-1GB", "1.000", "0.5", "1.2.3MB", "1e30", "nan", "99999999999TiB", "8Q", "1 2GB"];
+        let others = [
+            "",
+            "MiB",
+            "-1",
+            "-1GB",
+            "1.000",
+            "0.5",
+            "1.2.3MB",
+            "1e30",
+            "nan",
+            "99999999999TiB",
+            "8Q",
+            "64iB",
+            "1 2GB",
+        ];
         assert_refused(parse_size, "must be an amount", &others);
     }
 

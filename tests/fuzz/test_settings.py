@@ -28,7 +28,7 @@ TERM = rf"{SPACE}([0-9]+\.?[0-9]*|\.[0-9]+)(e[-+]?[0-9]{{1,3}})?{SPACE}([a-z]*){
 
 def amount(text, units, count=1):
     """What a size or a duration of so many terms means, or None."""
-    found = re.fullmatch(rf"{SPACE}\+?{TERM * count}", text.lower())
+    found = re.fullmatch(rf"{SPACE}(?:\+(?=\S))?{TERM * count}", text.lower())
     terms = [found.groups("")[at : at + 3] for at in range(0, 3 * count, 3)] if found else []
     if not terms or any(unit not in units for *_, unit in terms) or re.search("M(?![a-zA-Z])", text):
         return None
