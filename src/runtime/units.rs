@@ -53,10 +53,11 @@ pub fn parse_count(text: &str) -> Option<u64> {
 
 /// `8MiB`, `8Mi`, `1.5 GB` or a number of bytes. `8M` is binary to Docker and decimal to Kubernetes, and is refused.
 pub fn parse_size(text: &str) -> Option<u64> {
-    match split_unit(text) {
-        (number, "" | "b" | "B") => parse_count(number),
+    let (number, unit) = split_unit(text);
+    match unit.to_ascii_lowercase().as_bytes() {
+        b"" | b"b" => parse_count(number),
         // The crate takes no `.5`, and overflows when it rounds a number of more than twenty digits.
-        (number, unit) if unit.len() > 1 && !unit.starts_with(['i', 'I']) => {
+        [b'k' | b'm' | b'g' | b't' | b'p', b'b' | b'i'] | [_, b'i', b'b'] => {
             parse_size::parse_size(format!("{}{unit}", number.parse::<f64>().ok()?)).ok()
         }
         _ => None,
@@ -140,6 +141,7 @@ mod tests {
             "99999999999TiB",
             "8Q",
             "64iB",
+            "1ek",
             "1 2GB",
         ];
         assert_refused(parse_size, "must be an amount", &others);

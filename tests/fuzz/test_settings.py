@@ -3,6 +3,7 @@
 import ipaddress
 import os
 import re
+from decimal import Decimal
 from fractions import Fraction
 
 import pytest
@@ -32,7 +33,7 @@ def amount(text, units, count=1):
     terms = [found.groups("")[at : at + 3] for at in range(0, 3 * count, 3)] if found else []
     if not terms or any(unit not in units for *_, unit in terms) or re.search("M(?![a-zA-Z])", text):
         return None
-    return sum(Fraction(number + power) * units[unit] for number, power, unit in terms)
+    return sum(Fraction(Decimal(number + power)) * units[unit] for number, power, unit in terms)
 
 
 def opens(make):
