@@ -26,8 +26,9 @@ def vllm() -> None:
 
 
 def connector() -> None:
-    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
-        found = engines.run_script("vllm_cpu", SCRIPTS / "vllm_whole.py", models.snapshot(), folder)
+    found = engines.run_script(
+        "vllm_cpu", SCRIPTS / "vllm_whole.py", models.snapshot(), "/dev/shm", under=engines.OWN_SHM
+    )
     ours, theirs = found["hit_ms"]
     report("vLLM, a hit of 256 MiB from RAM into its blocks", "ms", ours, "its fs tier", theirs, at_most=0.5)
     ours, theirs = found["tokens_a_second"]
