@@ -131,6 +131,9 @@ mod x86 {
     #[target_feature(enable = "avx2")]
     pub unsafe fn store<const STREAMS: bool>(from: *const u8, to: *mut u8, blocks: usize) {
         for block in 0..blocks {
+            for line in [0, 64] {
+                _mm_prefetch::<_MM_HINT_T0>(from.wrapping_add(block * BLOCK + PREFETCH + line).cast());
+            }
             for at in [0, 32, 64, 96].map(|at| block * BLOCK + at) {
                 // SAFETY: the caller's promise.
                 let _: __m256i = unsafe { copy_vector!(ymm_reg, from.add(at), to.add(at)) };

@@ -2,25 +2,35 @@
 
 use super::Float;
 use super::kernels::{BLOCK, ESCAPE, NIBBLES_ABOVE, NIBBLES_BELOW};
+use super::vector::Vector;
 
 const RUNS: usize = 16;
 const RUN: usize = 64;
 
-/// The type and the first of those exponents. `None` if no type would save a thirty-second.
-pub fn guess(bytes: &[u8]) -> Option<(Float, u8)> {
+/// The type, and the base: the first of those exponents.
+pub type Guess = (Float, u8);
+
+/// `None` if no type would save a thirty-second.
+#[inline(always)]
+pub fn guess<V: Vector>(bytes: &[u8]) -> Option<Guess> {
     let stride = (bytes.len() / RUNS) & !1;
     if bytes.len() < 2 * BLOCK {
         return None;
     }
+    let mut sample = [[0; RUN]; RUNS];
+    for (run, sample) in sample.iter_mut().enumerate() {
+        // Channels differ, and evenly spaced runs could all fall on the same ones.
+        let run = &bytes[run * stride + (((run * 0x9e37 % 0x10000 * (stride - RUN)) >> 16) & !1)..][..RUN];
+        sample.copy_from_slice(run);
+        // The next segment most likely follows, and its sample would have to wait for memory.
+        V::prefetch(run.as_ptr().wrapping_add(bytes.len()));
+        V::prefetch(run.as_ptr().wrapping_add(bytes.len() + RUN - 1));
+    }
     // The exponent of each pair as a bf16, and of its first byte as an e5m2. Every other type's is the top of those.
     let (mut high, mut low) = ([0u16; 256], [0u16; 32]);
-    for run in 0..RUNS {
-        // Channels differ, and evenly spaced runs could all fall on the same ones.
-        let start = run * stride + ((run * 334 % (stride - RUN + 1)) & !1);
-        for pair in bytes[start..start + RUN].as_chunks().0.iter().map(|pair| u16::from_le_bytes(*pair)) {
-            high[usize::from(pair >> 7) % 256] += 1;
-            low[usize::from(pair >> 2) % 32] += 1;
-        }
+    for pair in sample.as_flattened().as_chunks().0.iter().map(|pair| u16::from_le_bytes(*pair)) {
+        high[usize::from(pair >> 7) % 256] += 1;
+        low[usize::from(pair >> 2) % 32] += 1;
     }
     let fp16: [u16; 32] = std::array::from_fn(|exponent| high[8 * exponent..][..8].iter().sum());
     let e5m2: [u16; 32] = std::array::from_fn(|exponent| fp16[exponent] + low[exponent]);
@@ -36,11 +46,18 @@ pub fn guess(bytes: &[u8]) -> Option<(Float, u8)> {
 }
 
 /// The bits that the sample would take, with the best base.
+#[inline(always)]
 fn estimate(float: Float, counts: &[u16]) -> (usize, Float, u8) {
     let (width, values) = (usize::from(ESCAPE), RUNS * RUN / float.bytes());
     let sum = |counts: &[u16]| usize::from(counts.iter().sum::<u16>());
-    let windows = counts.windows(width).enumerate().map(|(base, window)| sum(window) << 8 | base);
-    let (common, base) = windows.max().map_or((0, 0), |best| (best >> 8, best % 256));
+    let mut windows = [0u16; 256];
+    for offset in 0..width {
+        windows.iter_mut().zip(&counts[offset..]).for_each(|(window, count)| *window += count);
+    }
+    let best = (0..)
+        .zip(&windows[..counts.len()])
+        .fold(0, |best: u32, (base, count)| best.max(u32::from(*count) << 8 | (255 - base)));
+    let (common, base) = (best as usize >> 8, 255 - best as usize % 256);
     let near = base.saturating_sub(NIBBLES_BELOW.into())..counts.len().min(base + width + usize::from(NIBBLES_ABOVE));
     (values * float.coded_bits() + 4 * (values - common) + 8 * (values - sum(&counts[near])), float, base as u8)
 }

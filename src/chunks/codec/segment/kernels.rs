@@ -2,6 +2,7 @@
 //!
 //! All of it is inlined into a function that has the instructions. A closure would not be, so none touches a vector.
 
+use super::guess::{Guess, guess};
 use super::vector::Vector;
 use super::{Float, Malformed, SEGMENT};
 
@@ -50,9 +51,10 @@ fn block_bytes(float: Float, len: usize) -> (usize, usize) {
     (blocks * BLOCK * float.bytes(), blocks * ROW * float.coded_bits())
 }
 
-/// `None` unless it comes out shorter.
+/// `None` unless it comes out shorter. Only tests choose the guess.
 #[inline(always)]
-pub fn encode<V: Vector>(float: Float, base: u8, from: &[u8], to: &mut [u8], scratch: &mut Scratch) -> Option<usize> {
+pub fn encode<V: Vector>(chosen: Option<Guess>, from: &[u8], to: &mut [u8], scratch: &mut Scratch) -> Option<usize> {
+    let (float, base) = if chosen.is_some() { chosen } else { guess::<V>(from) }?;
     let (whole, coded) = block_bytes(float, from.len());
     let ((values, tail), (header, to)) = (from.split_at(whole), to.split_at_mut(HEADER));
     let (blocks, to) = to.split_at_mut(coded);

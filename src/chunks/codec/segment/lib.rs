@@ -15,7 +15,7 @@ mod x86;
 
 use std::cell::RefCell;
 
-use self::guess::guess;
+use self::guess::{Guess, guess};
 use self::kernels::Scratch;
 
 /// The most bytes that a segment holds.
@@ -52,7 +52,7 @@ impl Float {
     }
 }
 
-type Encode = unsafe fn(Float, u8, &[u8], &mut [u8], &mut Scratch) -> Option<usize>;
+type Encode = unsafe fn(Option<Guess>, &[u8], &mut [u8], &mut Scratch) -> Option<usize>;
 type Decode = unsafe fn(&[u8], &mut [u8], &mut Scratch) -> Result<(), Malformed>;
 
 /// The codec in one set of instructions, which this processor has. All of them write the same bytes.
@@ -66,8 +66,8 @@ pub struct Codec {
 macro_rules! codec {
     ($name:literal, $vector:ty $(, $features:literal)?) => {{
         $(#[target_feature(enable = $features)])?
-        unsafe fn encode(float: Float, base: u8, from: &[u8], to: &mut [u8], scratch: &mut Scratch) -> Option<usize> {
-            kernels::encode::<$vector>(float, base, from, to, scratch)
+        unsafe fn encode(chosen: Option<Guess>, from: &[u8], to: &mut [u8], scratch: &mut Scratch) -> Option<usize> {
+            kernels::encode::<$vector>(chosen, from, to, scratch)
         }
         $(#[target_feature(enable = $features)])?
         unsafe fn decode(from: &[u8], to: &mut [u8], scratch: &mut Scratch) -> Result<(), Malformed> {
@@ -106,16 +106,16 @@ impl Codec {
     /// Gives how many bytes of `to` are the segment: as many as `from` has, if they are those very bytes. `to` must be
     /// longer than `from` by `SLACK`.
     pub fn encode(self, from: &[u8], to: &mut [u8]) -> usize {
-        guess(from).and_then(|(float, base)| self.encode_as(float, base, from, to)).unwrap_or_else(|| {
+        self.encode_as(None, from, to).unwrap_or_else(|| {
             to[..from.len()].copy_from_slice(from);
             from.len()
         })
     }
 
-    fn encode_as(self, float: Float, base: u8, from: &[u8], to: &mut [u8]) -> Option<usize> {
+    fn encode_as(self, chosen: Option<Guess>, from: &[u8], to: &mut [u8]) -> Option<usize> {
         assert!(from.len() <= SEGMENT);
         // SAFETY: `available` has found the instructions.
-        SCRATCH.with_borrow_mut(|scratch| unsafe { (self.encode)(float, base, from, to, scratch) })
+        SCRATCH.with_borrow_mut(|scratch| unsafe { (self.encode)(chosen, from, to, scratch) })
     }
 
     /// Fills `to`, which is as long as the original. `from` may hold anything, and another process may be changing it.
@@ -134,5 +134,5 @@ impl Codec {
 
 /// Judges by a sample of at most 1 KiB.
 pub fn seems_compressible(bytes: &[u8]) -> bool {
-    guess(bytes).is_some()
+    guess::<u8>(bytes).is_some()
 }

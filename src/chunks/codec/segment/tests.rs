@@ -49,7 +49,7 @@ fn every_codec_writes_what_the_plain_one_does_and_gives_every_bit_back() {
         let base = base.wrapping_add([0, 1, random.u8(..20).wrapping_sub(10)][round % 3]);
         let encode = |codec: Codec| {
             let mut segment = vec![0x5a; len + SLACK];
-            codec.encode_as(float, base, &bytes, &mut segment).map(|len| segment[..len].to_vec())
+            codec.encode_as(Some((float, base)), &bytes, &mut segment).map(|len| segment[..len].to_vec())
         };
         let plain = Codec::available().last().and_then(encode);
         Codec::available().for_each(|codec| assert!(encode(codec) == plain, "{} in round {round}", codec.name));
@@ -78,7 +78,7 @@ fn every_value_comes_back_with_nans_infinities_and_subnormals() {
 fn the_type_is_told_from_the_values_and_noise_is_left_alone() {
     let mut random = Rng::with_seed(3);
     for (float, center) in Float::ALL.into_iter().zip([120, 10, 4, 10]) {
-        assert_eq!(guess(&values(&mut random, float, center, 50, SEGMENT)).map(|(float, _)| float), Some(float));
+        assert_eq!(guess::<u8>(&values(&mut random, float, center, 50, SEGMENT)).map(|(float, _)| float), Some(float));
     }
     for len in (0..3000).chain([SEGMENT]) {
         let noise = values(&mut random, Float::Bf16, 0, 1, len);
