@@ -7,7 +7,7 @@ import threading
 import pytest
 
 from support import cache, cuda, stores
-from support.abi import FerryError, lib
+from support.abi import FerryError, Runtime, lib
 from support.cli import ferry, flags, rows
 from support.compression import decode, real_kv
 from support.kv import KIB, MIB, Kv, noise
@@ -128,6 +128,15 @@ def test_a_prompt_is_offloaded_and_restored(request, runtime, kind, on_device):
     assert [kv.read(key, sizes[0]) for key in KEYS] == source.chunks(TABLE)
     assert ForwardPass(kv, paged(on_device)).finish(source) == [3] * 4
     assert cuda.count("violations") == violations
+
+
+def test_device_chunks_share_the_smallest_pinned_pool_in_one_pipeline(valkey_store):
+    chunks = {f"{number}": real_kv(96 * KIB) if number % 3 == 2 else noise(96 * KIB, number) for number in range(9)}
+    memory = {key: cuda.DeviceMemory(chunk) for key, chunk in chunks.items()}
+    with Runtime(pinned_pool="256KiB", host_copy_budget=0) as runtime:
+        kv = Kv(runtime, valkey_store.url, **valkey_store.options, compress="true", timeout="20s")
+        kv.put({key: own.span() for key, own in memory.items()}).ok()
+        assert {key: fetched(kv, key) for key in chunks} == chunks and ratio(runtime) > 1.1
 
 
 def test_layers_are_announced_while_the_rest_arrives(runtime, proxied_store, proxy):

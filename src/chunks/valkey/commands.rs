@@ -3,11 +3,13 @@
 //! Only a put is a transaction. A server that is full may refuse to queue anything in one, and must still be read.
 //! While a slot is being moved, its servers take one key at a time, so a command is then sent in two parts.
 
+use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::task::Poll;
 use std::time::Duration;
 
-use futures_util::{FutureExt, StreamExt};
+use futures_util::{StreamExt, poll};
 use tokio::time::Instant;
 
 use super::Valkey;
@@ -202,7 +204,7 @@ impl Valkey {
         mode: PutMode,
         command: &mut Command,
     ) -> Result<Option<Outcome>> {
-        let (known, source) = match content.to_store(mode).await {
+        let (known, source) = match after_sending_if_slow(connection, content.to_store(mode)).await? {
             Ok(stored) => stored,
             Err(error) => {
                 connection.abandon();
@@ -226,14 +228,7 @@ impl Valkey {
         connection.queue_value_start(&[b"SET", command.keys().0], size, 2 + usize::from(needs_nx));
         let (mut frames, mut sums, mut sent) = (source.read(0..size), SliceSums::new(size, mode.layering), 0);
         while sent < size {
-            let frame = match frames.next().now_or_never() {
-                Some(frame) => frame,
-                // The frames that are queued may hold the pinned memory that the next one needs.
-                None => {
-                    connection.send().await?;
-                    frames.next().await
-                }
-            };
+            let frame = after_sending_if_slow(connection, frames.next()).await?;
             match frame.unwrap_or_else(|| Err(Status::Internal.error("its source ended early"))) {
                 Ok(frame) => {
                     if known.encoding.is_none() {
@@ -462,6 +457,16 @@ impl Valkey {
         connection.call(&[b"UNWATCH"]).await?;
         Ok(Some(outcome))
     }
+}
+
+/// The frames that are queued may hold the pinned memory that a read of a source needs.
+async fn after_sending_if_slow<T>(connection: &mut Connection, read: impl Future<Output = T>) -> Result<T> {
+    let mut read = pin!(read);
+    if let Poll::Ready(value) = poll!(&mut read) {
+        return Ok(value);
+    }
+    connection.send().await?;
+    Ok(read.await)
 }
 
 async fn receive_put(connection: &mut Connection, record: Record) -> Result<Outcome> {
