@@ -177,7 +177,8 @@ def tiers(ram_folder, tmp_path, valkey_store):
 def test_a_get_fills_each_tier_in_its_own_form(runtime, s3_store, tiers, compress, verify):
     options, chunk = s3_store.options | {"part_size": "5MiB", "verify": verify}, real_kv(15 * MIB)
     Kv(runtime, s3_store.url, **options, compress=compress).put({"kv": chunk}).ok()
-    assert Kv(runtime, s3_store.url, **options | tiers).read("kv", len(chunk)) == chunk
+    kv = Kv(runtime, s3_store.url, **options | tiers)
+    assert kv.read("kv", len(chunk)) == chunk
     eventually(lambda: runtime.metric("ferry_kv_tier_items_total", operation="fill", result="ok") == 3)
     assert ratio(runtime, "disk") > 1.4 and ratio(runtime, "pool") > 1.4
     Kv(runtime, s3_store.url, **options).delete("kv").ok()
