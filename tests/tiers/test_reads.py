@@ -268,3 +268,13 @@ def test_a_tiers_chunks_are_where_release_1_1_left_them(runtime, tier_options, o
     kv = Kv(runtime, "mem://released", **tier_options, **options)
     Kv(runtime, tier_options["tier.front"]).put({f"{prefix}/k": b"abc"}).ok()
     assert kv.read("k", 3) == b"abc"
+
+
+@pytest.mark.parametrize("tier_options", ["disk"], indirect=True)
+def test_a_get_that_misses_a_middle_tier_does_not_wait_for_its_own_claim(runtime, tmp_path, tier_options, counted):
+    keys = [f"k{number}" for number in range(200)]
+    Kv(runtime, url := f"file://{tmp_path}/last").put(dict.fromkeys(keys, b"chunk")).ok()
+    kv = Kv(runtime, url, **tier_options, **{"tier.middle": f"file://{tmp_path}/middle"})
+    assert [kv.read(key, 5) for key in keys] == [b"chunk"] * len(keys)
+    assert counted("get", "miss", "middle") == len(keys)
+    eventually(lambda: counted("fill") == len(keys))

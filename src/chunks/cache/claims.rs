@@ -37,8 +37,8 @@ impl Cache {
         let own = file.clone();
         let claim = move |writer: &mut IndexWriter, (key, hash): &(String, KeyHash)| match own.find_claim(*hash) {
             _ if own.find(*hash, ttl).is_some() => Ok(Found::Chunk),
-            Some(claim) => Ok(Found::Claimed(claim)),
-            None => match writer.claim(key, *hash) {
+            Some(claim) if !own.has_given_up(&claim) => Ok(Found::Claimed(claim)),
+            _ => match writer.claim(key, *hash) {
                 Err(Fault::Full) => Ok(Found::NoRoom),
                 claimed => claimed.map(Found::Mine),
             },

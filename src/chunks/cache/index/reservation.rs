@@ -98,6 +98,11 @@ impl CacheFile {
         self.slots_of(hash).map(|(_, entry)| entry).find(|entry| entry.is_pending() && entry.seal != PENDING)
     }
 
+    /// On a disk, a claim that this handle has dropped keeps its slot for a moment. A get would wait for itself.
+    pub fn has_given_up(&self, claim: &Entry) -> bool {
+        claim.seal == PENDING | self.owner && !self.claims.lock().contains_key(&claim.record.created)
+    }
+
     pub fn holder(&self, claim: &Entry) -> Holder {
         let stands = self.find_claim(claim.record.hash).is_some_and(|now| now.record.created == claim.record.created);
         let verdict = self.words(Region::Verdicts).get(self.verdict_place(claim)) ^ claim.record.created << 2;
