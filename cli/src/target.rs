@@ -88,7 +88,7 @@ impl Target {
             // The text is not repeated, because it may hold a password.
             _ => {
                 return Err(Error::invalid(
-                    "a URL starts with its scheme and ://; a path that looks like one, with ./",
+                    "that looks like a mistyped URL, which needs :// after its scheme; if it is a path, put ./ before it",
                 ));
             }
         };

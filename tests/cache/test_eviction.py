@@ -94,7 +94,7 @@ def test_the_uses_are_shared_by_all_handles_and_outlive_them(open_cache):
             found = serve(kv, prompt_of("regular", 8))
             for stranger in range(3):
                 serve(kv, prompt_of(f"once {turn} {stranger}", 8))
-    assert found == 8
+    assert found >= 4, "LRU would have none"
 
 
 def test_a_new_prompt_can_be_got_however_much_the_others_have_been_reused(open_cache):

@@ -291,3 +291,8 @@ def test_running_out_of_descriptors_is_not_taken_for_damage(open_cache, url):
     open_cache(max_bytes="1MiB").put({"k": b"kept"}).ok()
     refusals = run(sys.executable, "-c", SHORT_OF_DESCRIPTORS, url, env={"PYTHONPATH": ROOT / "tests"}).stdout
     assert refusals.count("Too many open files") == len(refusals.splitlines()) >= 2
+
+
+def test_a_new_cache_has_no_used_bytes(open_cache):
+    kv = open_cache(max_bytes="1MiB")
+    assert {entry.name: entry.data for entry in kv.ping().ok().entries}[b"used_bytes"] == b"0"

@@ -34,7 +34,8 @@ def test_eight_processes_under_random_kills_and_stops(open_cache, url):
         eventually(lambda: all(len(peer.output()) > before for peer, before in zip(peers, hits, strict=True)))
     assert {peer.output().strip(".") for peer in peers} == {""}
     kv = open_cache()
-    assert sum(entry.size for entry in kv.list().entries) <= 2 * MIB
+    # The codec at most halves a chunk.
+    assert sum(entry.size for entry in kv.list().entries) <= (2 if "/dev/shm" in url else 4) * MIB
     kv.put({"all of it": noise(2 * MIB)}).ok()
 
 

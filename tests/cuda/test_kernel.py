@@ -70,4 +70,4 @@ def test_nvidias_assembler_takes_it(capability, tmp_path):
     [ptxas] = tools.pip("ptxas", "--no-deps", "nvidia-cuda-nvcc-cu12==12.9.86").rglob("ptxas")
     flags = ["--warning-as-error", f"--gpu-name=sm_{capability}", "--verbose"]
     done = run(ptxas, *flags, ROOT / "src/memory/cuda/copy.ptx", "-o", tmp_path / "cubin")
-    assert b"ferry_copy" in (tmp_path / "cubin").read_bytes() and "0 bytes spill stores" in done.stderr
+    assert b"copy_pages" in (tmp_path / "cubin").read_bytes() and "0 bytes spill stores" in done.stderr

@@ -92,8 +92,13 @@ pub fn run(mut args: Args, options: Options) -> Result<()> {
 impl Copy<'_> {
     fn operand(&mut self, is_stdin: bool, from: &Target, to: Target) -> Result<()> {
         let (args, has_keys) = (self.args, from.has_only_keys() || to.has_only_keys());
-        if (has_keys && !args.recursive) || (args.recursive && (is_stdin || args.destination == "-")) {
-            return Err(Error::invalid("-r is needed for a cache or Valkey, and cannot be used with -"));
+        if has_keys && !args.recursive {
+            return Err(Error::invalid(
+                "a cache or Valkey has keys, not files: copy all of them, or a folder, with -r",
+            ));
+        }
+        if args.recursive && (is_stdin || args.destination == "-") {
+            return Err(Error::invalid("-r cannot be used with -, which stands for one file"));
         }
         args.filter.check(&to)?;
         if !has_keys && (!args.recursive || (args.filter.refuse_tree_flags().is_ok() && is_file(from)?)) {

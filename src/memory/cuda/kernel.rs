@@ -41,7 +41,7 @@ impl Kernel {
         unsafe {
             call!(driver, cuModuleLoadData(&mut module, PTX.as_ptr().cast()))?;
             let mut kernel = Self { driver, module, function: null_mut(), table, witness: witness.clone() };
-            call!(driver, cuModuleGetFunction(&mut kernel.function, module, c"ferry_copy".as_ptr()))?;
+            call!(driver, cuModuleGetFunction(&mut kernel.function, module, c"copy_pages".as_ptr()))?;
             Ok(kernel)
         }
     }

@@ -110,7 +110,12 @@ impl CacheFile {
 
     /// As the last writer left them.
     pub fn free_pages(&self) -> u64 {
-        self.words(Region::Header).get(STATE + 1 + FREE_TOTALS)
+        // The first writer lists them.
+        if self.entries_in_use() == 0 {
+            self.layout.pages
+        } else {
+            self.words(Region::Header).get(STATE + 1 + FREE_TOTALS)
+        }
     }
 
     /// The writers' state, and whether it fits its checksum. It does not while one is at work, or if a repair is due.
