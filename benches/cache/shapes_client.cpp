@@ -6,6 +6,7 @@
 //   chunks    puts and gets of 16 KiB
 //   pages, tokens  a restore and an offload with pages of 512 bytes, or chunks of 16 tokens
 #include <fcntl.h>
+#include <sched.h>
 #include <unistd.h>
 
 #include <atomic>
@@ -61,7 +62,15 @@ double on_all_threads(size_t count, Step step) {
 Figures distance() {
   constexpr int trips = 200'000;
   std::atomic<int> turn{0};
+  cpu_set_t allowed;
+  sched_getaffinity(0, sizeof allowed, &allowed);
   auto play = [&](int first) {
+    cpu_set_t core;
+    CPU_ZERO(&core);
+    for (int cpu = 0, before = first; cpu < CPU_SETSIZE; ++cpu) {
+      if (CPU_ISSET(cpu, &allowed) && before-- == 0) CPU_SET(cpu, &core);
+    }
+    sched_setaffinity(0, sizeof core, &core);
     for (int own = first; own < 2 * trips; own += 2) {
       while (turn.load(std::memory_order_acquire) != own) {
       }
@@ -69,8 +78,8 @@ Figures distance() {
     }
   };
   double time = seconds([&] {
-    std::thread other(play, 1);
-    play(0);
+    std::thread one(play, 0), other(play, 1);
+    one.join();
     other.join();
   });
   return {{"round_trip_ns", time / trips * 1e9}};
