@@ -32,7 +32,11 @@ impl Waiter {
 
     /// After an attempt that only `event` can help. The first call returns at once, as it may have come just now.
     pub async fn until(&mut self, event: Event) -> Result<()> {
-        let Some(file) = self.attachment.current() else { return Ok(()) };
+        let Some(file) = self.attachment.current() else {
+            // Nothing announces that a file which has gone is back.
+            tokio::time::sleep(LONGEST_SLEEP / 10).await;
+            return Ok(());
+        };
         if let Some((_, seen)) = self.expected.filter(|(expected, _)| *expected == event) {
             self.sleep(&file, seen).await?;
         }
