@@ -1,4 +1,4 @@
-# Alert rules for the metrics in docs/metrics.md. Name this file under `rule_files`.
+# Alert rules for the metrics in docs/operations.md. Name this file under `rule_files`.
 groups:
   - name: ferry
     rules:

@@ -13,7 +13,7 @@ const char *const usage = R"(usage: chunk_keys [--OPTION VALUE]... TOKEN...
   chunk_keys --format connector --hash builtin --model org/m --dtype bfloat16 --chunk-size 2 1 2
 
 --hash is blake3, sha256_cbor, sha256_cbor_64, sha256_cbor_mp or builtin. Every option of ferry_keys_new works;
-docs/lmcache.md describes them. Tokens may also be separated by commas, as in "[1, 2, 3]".
+docs/keys.md describes them. Tokens may also be separated by commas, as in "[1, 2, 3]".
 )";
 
 // Takes a bare number, or a list as Python and JSON print one.

@@ -879,7 +879,7 @@ ferry_status ferry_kv_offload(ferry_kv *kv,
                               ferry_request **out);
 
 // Names each whole chunk of a prompt by a hash of all the tokens up to its end. A shorter tail gets no key. The options
-// choose the hash and the form of the names, and `model` is required; docs/lmcache.md describes them.
+// choose the hash and the form of the names, and `model` is required; docs/keys.md describes them.
 ferry_status ferry_keys_new(const uint32_t *tokens, size_t count, const char *const *options, ferry_keys **out);
 
 // New keys, for the prompt of `keys` followed by `tokens`. They are those that ferry_keys_new gives for the whole, but

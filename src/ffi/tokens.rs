@@ -31,7 +31,7 @@ impl KeyItems {
 }
 
 /// Names each whole chunk of a prompt by a hash of all the tokens up to its end. A shorter tail gets no key. The options
-/// choose the hash and the form of the names, and `model` is required; docs/lmcache.md describes them.
+/// choose the hash and the form of the names, and `model` is required; docs/keys.md describes them.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ferry_keys_new(
     tokens: *const u32,

@@ -1,4 +1,4 @@
-//! How bytes reach cold memory. What is fastest depends on the processor; docs/transfers.md has the measurements.
+//! How bytes reach cold memory. What is fastest depends on the processor; docs/stores.md has the choices.
 
 use std::sync::LazyLock;
 

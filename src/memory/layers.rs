@@ -115,7 +115,7 @@ impl LayerSums {
         Ok(sums.finish())
     }
 
-    /// The text that stores keep, which starts with the version of its format. docs/paged.md describes both versions.
+    /// The text that stores keep, which starts with the version of its format. docs/formats.md describes both versions.
     pub fn stored(&self) -> Option<String> {
         let crcs = if self.crcs.len() <= MOST_STORED { &self.crcs[..] } else { &[] };
         let sums = BASE64_STANDARD.encode(crcs.iter().flat_map(|crc| crc.to_be_bytes()).collect::<Vec<_>>());

@@ -1,4 +1,4 @@
-"""A cache's files as docs/cache-format.md describes them, and other processes that use it."""
+"""A cache's files as docs/formats.md describes them, and other processes that use it."""
 
 import contextlib
 import fcntl

@@ -1,4 +1,4 @@
-"""Real KV, and a decoder of compressed chunks that follows docs/cache-format.md."""
+"""Real KV, and a decoder of compressed chunks that follows docs/formats.md."""
 
 import struct
 from pathlib import Path

@@ -35,7 +35,7 @@ def test_the_places_of_images_count_but_not_the_order_of_the_options(keys_of):
 
 
 def test_the_names_with_an_adapter_and_an_image_never_change():
-    """Computed from the description in docs/lmcache.md, with the blake3 package."""
+    """Computed from the description in docs/formats.md, with the blake3 package."""
     assert names([1, 2, 3, 4], format="hash", chunk_size=2, adapter="sql", image="3:cat") == [
         "b722d94bed6e78b615dd4ef7fc0a494a4566b69c6b79677e26f4d3e2f2c81e48",
         "270044539fecd7b47782fc1187cf8eb557fc9cac7c1a32470b1d5f3a2119b310",

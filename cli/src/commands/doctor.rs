@@ -265,7 +265,7 @@ fn permissions(report: &mut Report, target: &Target, kv: &Kv) -> Result<()> {
             read.and_then(|ok| (sent == received).then_some(ok).ok_or(wrong)),
             fix("allow reads (s3:GetObject)"),
         )?;
-        let fix = |_| "upgrade the store: create-only puts and checkpoint commits need it; see docs/providers.md";
+        let fix = |_| "upgrade the store: create-only puts and checkpoint commits need it; see docs/stores.md";
         report.check("create-only write", refused(put(sent, FERRY_FLAG_CREATE_ONLY)), fix)?;
         if target.kind == Kind::Objects {
             let fs = target.open_fs()?;

@@ -1,4 +1,4 @@
-//! The names and documents of an atomic checkpoint. docs/checkpoint-format.md describes them.
+//! The names and documents of an atomic checkpoint. docs/formats.md describes them.
 
 use std::collections::BTreeMap;
 use std::fmt;

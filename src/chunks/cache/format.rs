@@ -1,4 +1,4 @@
-//! Where things are in a cache's two files. docs/cache-format.md describes them.
+//! Where things are in a cache's two files. docs/formats.md describes them.
 
 use std::ops::Range;
 

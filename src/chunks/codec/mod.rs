@@ -1,4 +1,4 @@
-//! Lossless compression of chunks. docs/cache-format.md describes the bytes.
+//! Lossless compression of chunks. docs/formats.md describes the bytes.
 //!
 //! A store keeps and checks a compressed chunk's bytes like any others, and the record says what they stand for. A put
 //! gets them from its `Content`, and a get gives them to the sink from `accept`.

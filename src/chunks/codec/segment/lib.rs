@@ -1,4 +1,4 @@
-//! Lossless compression of up to 64 KiB of floating-point values. docs/cache-format.md describes the bytes.
+//! Lossless compression of up to 64 KiB of floating-point values. docs/formats.md describes the bytes.
 //!
 //! Signs and mantissas are noise, and stay as they are. Nineteen in twenty exponents of KV are among seven adjacent ones,
 //! so each gets a code of 3 bits. The others are *escapes*, which take a nibble more, and a byte more if they are *rare*.
