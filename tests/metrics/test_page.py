@@ -1,4 +1,4 @@
-"""Keeps docs/metrics.md true."""
+"""Keeps the metrics in docs/operations.md true."""
 
 import re
 
@@ -10,7 +10,7 @@ from support.fs import Fs, ObjectCache
 from support.kv import Kv
 from support.processes import free_port
 
-PAGE = (ROOT / "docs" / "metrics.md").read_text()
+PAGE = (ROOT / "docs" / "operations.md").read_text()
 ROWS = re.findall(r"^\| `(ferry_\w+)` \| (\w+) \|(.*?)\| (.*) \|$", PAGE, re.MULTILINE)
 
 
