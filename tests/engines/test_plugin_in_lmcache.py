@@ -19,7 +19,7 @@ PROMPT, MODEL, CHUNK_BYTES = list(range(1000, 2024)), "org/model", 3 * MIB
 
 def plugin(url, **options):
     """The configuration that the documentation shows, for another URL."""
-    documented = re.search(r"--l2-adapter '(.*?)'", (ROOT / "docs" / "lmcache.md").read_text(), re.DOTALL)
+    documented = re.search(r"--l2-adapter '(.*?)'", (ROOT / "docs" / "engines.md").read_text(), re.DOTALL)
     adapter = json.loads(documented[1])
     adapter["adapter_params"] |= {"url": url, "timeout": "60s", **options}
     return adapter

@@ -37,7 +37,7 @@ KEYS, CHUNKS = prompt(8), np.random.default_rng(1).integers(0, 256, (8, 1 << 16)
 
 
 def tier(url, **options):
-    [shown] = documented("--kv-transfer-config")["kv_connector_extra_config"]["secondary_tiers"]
+    [shown] = documented("--kv-transfer-config", "FerryTier")["kv_connector_extra_config"]["secondary_tiers"]
     return (
         {name: shown[name] for name in ("type", "module_path")}
         | {"url": url, "timeout": "60s", "lookup_timeout": "60s"}
@@ -59,9 +59,9 @@ def loaded(config, **deployment):
 
 
 def case_the_documented_tiers_serve_another_engine(folder):
-    [config] = documented("--kv-transfer-config")["kv_connector_extra_config"]["secondary_tiers"]
+    [config] = documented("--kv-transfer-config", "FerryTier")["kv_connector_extra_config"]["secondary_tiers"]
     config["url"] = f"file://{folder}/far"
-    config["tier"]["nvme"] |= {"url": f"cache://{folder}/near", "max_bytes": "8MiB"}
+    config["tier"] = {"nvme": {"url": f"cache://{folder}/near", "max_bytes": "8MiB"}}
     assert loaded(config) == 0
     stored(config, 5)
     assert loaded(config) == 5 and loaded(tier(config["url"])) == 5
