@@ -80,6 +80,8 @@ impl Stack {
         for mut write in writes {
             // Only the last store can say that a key is new. A full backlog slows puts down to the speed of that store.
             let source = write.source.as_ref().filter(|_| !is_create && write.levels == EVERY_LEVEL);
+            // A key that the last store cannot hold goes there now, to be refused while the caller can still be told.
+            let source = source.filter(|_| self.tiers[self.last_level()].store.can_name(&write.key));
             write.room = source.and_then(|source| backlog.room_for(source.size()));
             if is_create && backlog.has(&write.key) {
                 done(write.conflicting());

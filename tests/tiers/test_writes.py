@@ -157,3 +157,11 @@ def test_what_a_close_cannot_drain_from_a_tier_that_cannot_pin_is_logged_and_cou
         hold_puts(proxy)
         kv.put({"k": b"1"}).ok()
     assert "was closed before 1 puts had reached it" in log[-1] and backlog(runtime) == [0, 0, 1]
+
+
+@pytest.mark.parametrize("key", ["k" * 1020, "a/../b"], ids=["too long with the prefix", "no path"])
+def test_a_key_that_the_last_store_cannot_hold_is_refused_and_not_written_behind(runtime, tmp_path, key):
+    url = "mem://last/prefix" if len(key) > 1000 else f"file://{tmp_path}"
+    kv = Kv(runtime, url, write="behind", **{"tier.front": "mem://front"})
+    assert kv.put({"sound": b"x", key: b"x"}).statuses == ["OK", "INVALID"]
+    kv.flush().ok()
