@@ -1,5 +1,6 @@
 //! s3torchconnector's prefix strategies, which spread ranks over key prefixes so that S3 throttles them less.
 
+use crate::runtime::units::parse_count;
 use crate::runtime::{Error, Options, Result};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -20,7 +21,7 @@ const STRATEGIES: [(&str, Strategy); 4] = [
 pub fn for_rank(rank: u32, world_size: u32, options: &mut Options) -> Result<String> {
     let strategy = options.choice("strategy", &STRATEGIES)?;
     let count = options.typed("prefix_count", None, &"world_size", "a whole number above zero", |text| {
-        text.parse::<u32>().ok().filter(|count| *count > 0).map(Some)
+        u32::try_from(parse_count(text)?).ok().filter(|count| *count > 0).map(Some)
     })?;
     let min_length = options.count("min_prefix_length", 10, 1..=255)?;
     let epoch = options.typed("epoch", None, &"none", "a whole number", |text| text.parse::<i64>().ok().map(Some))?;

@@ -9,6 +9,7 @@ use tokio::sync::Notify;
 
 use super::codes::{FERRY_PRIORITY_BULK, FERRY_PRIORITY_GET};
 use super::metrics::Metrics;
+use super::units::parse_count;
 use super::{Options, Permit, PrioritySemaphore, Result, Status};
 
 const LEAST: u64 = 16;
@@ -63,7 +64,7 @@ pub fn descriptor_limit() -> u64 {
 impl Descriptors {
     pub(super) fn new(options: &mut Options, metrics: &Metrics) -> Result<Arc<Self>> {
         let (default, expected) = ((descriptor_limit() * 3 / 4).max(LEAST), format!("a whole number from {LEAST}"));
-        let parse = |text: &str| text.parse::<u32>().ok().map(u64::from).filter(|count| *count >= LEAST);
+        let parse = |text: &str| parse_count(text).filter(|count| (LEAST..=u32::MAX.into()).contains(count));
         let limit = options.typed("max_descriptors", default, &"none", &expected, parse)?;
         let budget = PrioritySemaphore::new(limit, metrics, "descriptors");
         Ok(Arc::new(Self { budget, waiters: Waiters::default(), wanted: Notify::new() }))

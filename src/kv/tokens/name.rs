@@ -7,6 +7,7 @@ use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 
 use super::hash::Hash;
 use super::only_if;
+use crate::runtime::units::parse_count;
 use crate::runtime::{Error, Options, Result};
 use crate::store::MAX_KEY_BYTES;
 
@@ -81,7 +82,7 @@ impl Names {
         let world_size = options.count("world_size", 1, 1..=MAX_WORLD_SIZE)?;
         let worker = |text: &str| match text {
             "all" => Some(Some(0..world_size)),
-            _ => text.parse().ok().filter(|id| *id < world_size).map(|id| Some(id..id + 1)),
+            _ => parse_count(text).map(|id| id as usize).filter(|id| *id < world_size).map(|id| Some(id..id + 1)),
         };
         let dtype = |text: &str| {
             let text = text.strip_prefix("torch.").unwrap_or(text);

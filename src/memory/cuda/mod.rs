@@ -34,7 +34,7 @@ use self::pointer::{AllocationFinder, KnownMappings, not_on_device};
 pub use self::regions::Regions;
 use super::{Memory, Spans};
 use crate::runtime::metrics::Metrics;
-use crate::runtime::units::{KIB, MIB, TIB};
+use crate::runtime::units::{KIB, MIB, TIB, parse_count};
 use crate::runtime::{Job, Options, Result, Scope, Shared, threads};
 
 pub fn set_up(runtime: &Shared, options: &mut Options) -> Result<()> {
@@ -43,7 +43,7 @@ pub fn set_up(runtime: &Shared, options: &mut Options) -> Result<()> {
         // Some drivers crash on tens of thousands.
         max_batch: options.typed("cuda_batch", None, &"auto", "auto, or a number up to 32768", |text| match text {
             "auto" => Some(None),
-            _ => text.parse().ok().filter(|count| *count <= 32768).map(Some),
+            _ => parse_count(text).filter(|count| *count <= 32768).map(|count| Some(count as usize)),
         })?,
         // A faulty kernel would poison the host's context, and this one has yet to run on hardware.
         has_kernel: options.flag("cuda_kernel", false)?,
