@@ -70,7 +70,8 @@ def test_exit_codes(s3_store, tmp_path):
 def test_one_options_file_serves_every_command(s3_store, ram_folder, tmp_path):
     """It has every option of the runtime, and of KV handles and filesystems, that has a default."""
     page = (ROOT / "docs" / "options.md").read_text()
-    tables = [page.split(f"## `{name}`")[1].split("\n\nFor ")[0].split("\n## ")[0] for name in ("runtime", "kv", "fs")]
+    tables = [page.split(f"## `{name}`")[1].split("\n#")[0] for name in ("runtime", "kv", "fs")]
+    tables += [page.split(f"\n### {name}")[1].split("\n#")[0] for name in ("[GPU memory]", "Object stores")]
     defaults = dict(re.findall(r"^\| `(\w+)` \| `(?!none)([^`]*)` \|", "\n".join(tables), re.MULTILINE))
     tiers = {
         "tier.ram": f"cache://{ram_folder}",

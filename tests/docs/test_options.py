@@ -10,20 +10,31 @@ from support.kv import Kv
 from support.processes import free_port
 from support.tokens import Keys
 
-# Which sections hold the options of an owner, besides its own.
-ALSO = {"kv": ["store"], "fs": ["store"], "object_cache": ["fs", "store"]}
+PAGE = (ROOT / "docs" / "options.md").read_text()
+# Sections that are for no call, and that others include.
+SHARED = {"store", "mq"}
+
+
+def rows(text):
+    """(name, default) of each option in the tables. A tier's own options are logged without `tier.NAME`."""
+    found = re.findall(r"^\| (`.*?`) \|(?: `([^`]*)`)? \|", text.replace("`tier.NAME.t", "`t"), re.MULTILINE)
+    return [(name, default or "none") for names, default in found for name in re.findall(r"`(\w+)`", names)]
 
 
 def documented():
-    sections = defaultdict(set)
-    for section in (ROOT / "docs" / "options.md").read_text().split("\n## `")[1:]:
-        for table in section.split("\n\n"):
-            rows = re.findall(r"^\| `(\w+)` \| `([^`]*)` \|", table, re.MULTILINE)
-            assert sorted(rows) == sorted(set(rows))
-            sections[section.split("`")[0]] |= set(rows)
-    return {
-        owner: sections[owner].union(*map(sections.get, ALSO.get(owner, []))) for owner in set(sections) - {"store"}
-    }
+    """A paragraph that starts with "Also takes" names other sections, and options that mean what they first did."""
+    parts = re.split(r"^#+ `(\w+)`: ", PAGE, flags=re.MULTILINE)
+    sections, first = dict(zip(parts[1::2], parts[2::2], strict=True)), dict(reversed(rows("".join(parts[1:]))))
+
+    def options(name):
+        if name not in sections:
+            return {(name, first[name])}
+        paragraphs = sections[name].split("\n\n")
+        assert all(len(rows(table)) == len(set(rows(table))) for table in paragraphs)
+        others = re.findall(r"`(\w+)`", "".join(text for text in paragraphs if text.startswith("Also takes")))
+        return set(rows(sections[name])).union(*map(options, others))
+
+    return {owner: options(owner) for owner in sections.keys() - SHARED}
 
 
 def use_everything(folder):
@@ -79,6 +90,14 @@ def test_the_options_page_is_true(tmp_path):
     pages = documented()
     assert set(taken) == set(re.findall(r'options\("(\w+)"', source)) == set(pages)
     assert {owner: taken[owner] ^ pages[owner] for owner in taken if taken[owner] != pages[owner]} == {}
+
+
+def test_the_common_options_are_where_their_table_says():
+    pages, common = documented(), re.findall(r"^\| (`.*`) \| \[`(\w+)`\]", PAGE, re.MULTILINE)
+    assert len(common) > 10
+    for names, owner in common:
+        known = {name for name, _ in pages["fs" if owner == "store" else owner]}
+        assert set(re.findall(r"`(\w+)`", names)) <= known
 
 
 def test_the_command_gives_each_option_to_the_handle_that_takes_it(tmp_path):
