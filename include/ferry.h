@@ -24,22 +24,26 @@
 //    other kind of callback states its thread and takes a destructor for its user pointer. None may throw.
 //
 // 6. Handles are opaque and thread-safe. Close refuses new work, cancels the rest, and returns when their callbacks
-//    have returned; later calls give CLOSED. Inside a callback, close starts this and gives PENDING, and release does
+//    have returned; later work gives CLOSED. Inside a callback, close starts this and gives PENDING, and release does
 //    not wait. Release accepts NULL, works in any order, and implies close. It must be the last call on its handle.
 //    Close before exit, or a callback may run after your statics are destroyed.
 //
-// 7. A good guest. Nothing runs at load time. Ferry's threads are named and block asynchronous signals, and no network
-//    I/O happens on yours. After a fork, the handles that the child inherits give FORKED, and it makes its own.
+// 7. Ferry is a good guest. Nothing runs at load time. Its threads are named and block asynchronous signals, and no
+//    network I/O happens on yours. After a fork, the child's inherited handles give FORKED, and it makes its own.
 //    Nothing is printed, unless the environment variable FERRY_LOG names a level.
 //
-// 8. It only grows. Functions are added, never changed. A struct that starts with struct_size grows at its end: zero
-//    it, then set struct_size. Ferry reads and writes no further than that. Reserved fields must be 0.
+// 8. The API only grows. Functions are added, never changed. A struct that starts with struct_size grows at its end:
+//    zero it, then set struct_size. Ferry reads and writes no further than that. Reserved fields must be 0.
 //
-// 9. Everything is bounded. Each limit has a default above real use, an option, and a refusal that names it.
+// 9. Everything is bounded. A refusal names the limit, and the option that sets it if there is one. An array has at
+//    most 16,777,216 elements, and a call at most 4,096 options.
 //
-// Options are NULL, or a NULL-terminated array of "name=value"; docs/options.md lists them. An unknown option or flag
-// gives INVALID. Booleans, choices, sizes (8MiB) and durations (250ms) may differ in case and surrounding spaces;
-// secrets, names and paths are taken exactly. Strings are UTF-8. "options_file=PATH" is read on the calling thread.
+// A NULL pointer gives INVALID, unless its count is 0 or its function allows it. `options`, `submit`, `user`, `destroy`
+// and `len` may always be NULL. A flag that a function does not name gives INVALID too.
+//
+// Options are NULL, or a NULL-terminated array of "name=value"; docs/options.md lists them. An unknown one is INVALID.
+// Booleans, choices, sizes (8MiB) and durations (250ms) may differ in case and surrounding spaces; secrets, names and
+// paths are taken exactly. Strings are UTF-8. "options_file=PATH" is read on the calling thread.
 //
 // A function that ends in (buffer, capacity, len) writes its result and a NUL to buffer, and the length without the NUL
 // to *len. If they do not fit it gives SIZE_MISMATCH, and still sets *len.
@@ -101,7 +105,7 @@
 // A blocking call was made inside a callback.
 #define FERRY_WOULD_DEADLOCK 15
 
-// The handle was made before a fork, by a process that had made a runtime.
+// The handle was inherited across a fork. Make another in this process.
 #define FERRY_FORKED 16
 
 // A fault in Ferry, or in the peer's handler.
@@ -119,7 +123,7 @@
 // ferry_span.memory: a CUDA device pointer.
 #define FERRY_MEMORY_CUDA 1
 
-// ferry_submit.priority is 1 to 100, and lower runs first. This is the default for lookups and listings.
+// ferry_submit.priority: the default for lookups and listings.
 #define FERRY_PRIORITY_LOOKUP 10
 
 // For reads that are started ahead of their use.
@@ -131,7 +135,7 @@
 // The default for writes and deletes.
 #define FERRY_PRIORITY_PUT 40
 
-// The default for trees, models and checkpoints.
+// The default for trees, models, tensors and checkpoints.
 #define FERRY_PRIORITY_BULK 50
 
 // ferry_submit.flags: touch the spans only after the work now queued on ferry_submit.cuda_stream.
@@ -165,10 +169,11 @@
 // ferry_submit.flags: a lookup also copies its hits into the handle's tiers, in the background.
 #define FERRY_FLAG_PREFETCH 512
 
-// ferry_submit.flags: a KV read or lookup asks only this machine's caches, and so never waits for the network.
+// ferry_submit.flags: a KV read or lookup asks only the nearest stores that are cache:// or mem://, and so never waits
+// for the network. What they lack is NOT_FOUND.
 #define FERRY_FLAG_LOCAL 1024
 
-// In a block table, for the leading blocks that are to be left alone.
+// In a block table, stands for a leading block that Ferry must skip, such as one that the engine has already.
 #define FERRY_NO_BLOCK 4294967295
 
 // ferry_entry.kind: an object, a file, or a key that is set.
@@ -180,7 +185,7 @@
 // ferry_entry.kind: a key that was deleted or has expired.
 #define FERRY_ENTRY_DELETED 3
 
-// Log levels, from least to most talkative.
+// The least talkative log level: failures only.
 #define FERRY_LOG_ERROR 1
 
 // Trouble that Ferry worked around.
@@ -189,7 +194,7 @@
 // Changes of state, such as a store that came back.
 #define FERRY_LOG_INFO 3
 
-// Each retry, and the value of each option.
+// Each retry, and the default of each option that is read.
 #define FERRY_LOG_DEBUG 4
 
 // The ABI that this header describes. A library with the same major and at least this minor can serve it.
@@ -231,7 +236,7 @@
 // A pool that runs all of a client's calls on one thread, in order. A new client gets the thread that has the fewest.
 #define FERRY_MQ_POOL_AFFINITY 1
 
-// The kinds of token. Each names the fields that it uses.
+// ferry_msgpack_token.kind: nil. Each kind below names the token's fields that it uses.
 #define FERRY_MSGPACK_NIL 0
 
 // `integer` is 0 or 1.
@@ -291,9 +296,9 @@ typedef struct ferry_fs ferry_fs;
 // The keys of a prompt's chunks, in order. They never change, and need no runtime.
 typedef struct ferry_keys ferry_keys;
 
-// A KV-cache connector: chunks under one URL, such as s3://bucket/prefix, cache:///dir or file:///dir, and in
-// the tiers that its options put in front of that.
-// A key is 1 to 1,024 bytes of UTF-8, prefix included, and is stored as given.
+// Chunks of KV cache under one URL, such as s3://bucket/prefix, cache:///dir or file:///dir, and in the tiers that its
+// options put in front of that. A key is 1 to 1,024 bytes of UTF-8, and is stored as given. In an object store, the
+// URL's prefix counts towards those bytes.
 typedef struct ferry_kv ferry_kv;
 
 // A connection to a message queue server: Ferry's or LMCache's.
@@ -317,7 +322,8 @@ typedef struct ferry_queue ferry_queue;
 // A position in one version of a file, with read-ahead. It has its filesystem's timeout, and closes with it.
 typedef struct ferry_reader ferry_reader;
 
-// Work under way, and then its results. It has one item for each that was submitted, or else exactly one.
+// Work under way, and then its results. A batch has one item for each that was submitted. Any other request has one
+// item, unless its function says otherwise.
 typedef struct ferry_request ferry_request;
 
 // The threads and budgets that other handles share. One is enough for a process.
@@ -358,7 +364,7 @@ typedef void (*ferry_done_fn)(void *user, ferry_request *request);
 typedef struct {
   const char *name;
   size_t name_len;
-  // A key's value, or an object's version.
+  // A key's value, a fetched chunk, or an object's version.
   const void *data;
   size_t data_len;
   // An object's size in bytes.
@@ -404,7 +410,7 @@ typedef struct {
   uint32_t struct_size;
   // FERRY_FLAG_ values. Each function names those that it takes.
   uint32_t flags;
-  // 1 to 100; see FERRY_PRIORITY_LOOKUP.
+  // 1 to 100, and lower runs first. The FERRY_PRIORITY_ values are the defaults.
   uint32_t priority;
   // Counted from submit. 0: the handle's `timeout` option. UINT32_MAX: none.
   uint32_t timeout_ms;
@@ -417,7 +423,8 @@ typedef struct {
   void *cuda_stream;
 } ferry_submit;
 
-// The keys of a prompt in one group of a model's layers, and that group's sizes as in ferry_paged_cache.
+// For ferry_kv_match: a prompt's keys in one group of a model's layers. The two sizes are those of that group's
+// ferry_paged_cache.
 typedef struct {
   const ferry_item *keys;
   size_t count;
@@ -425,15 +432,16 @@ typedef struct {
   uint32_t window_tokens;
 } ferry_paged_group;
 
-// An engine's paged KV cache. Zero it, set `struct_size`, fill it in once, and pass it to each restore and offload.
-// A plane is a layer's K, its V or its latent. In each, a block's bytes must be contiguous: tokens outside heads, or
+// An engine's paged KV cache. Zero it, set `struct_size`, fill it in once, and pass it to each restore and offload. A
+// plane is a layer's K, its V or its latent. In each, a block's bytes must be contiguous: tokens outside heads, or
 // heads outside tokens. A chunk is stored as every layer's K and then every layer's V, with each block's bytes as they
-// are. That is LMCache's order only with tokens outside heads. A chunk records its layout, and is a miss for a cache
-// in which its bytes would mean other values.
+// are. That is LMCache's order only with tokens outside heads. A chunk records its layout, and a restore into a layout
+// that would read its bytes differently is a miss.
 typedef struct {
   uint32_t struct_size;
   // FERRY_MEMORY_HOST or FERRY_MEMORY_CUDA.
   uint32_t memory;
+  // 1 to 4,096.
   uint32_t layers;
   // 2 for K and V, or 1 for a latent, or for K and V that are interleaved inside a block.
   uint32_t planes;
@@ -453,9 +461,11 @@ typedef struct {
   uint64_t block_stride;
   uint64_t token_stride;
   uint64_t head_stride;
-  // The type of the values, such as "bfloat16", or NULL. A chunk that was stored with another name is a miss.
+  // The type of the values, such as "bfloat16": 1 to 23 letters, digits or underscores, or NULL. A chunk that was
+  // stored with another name is a miss.
   const char *dtype;
-  // The keys' `chunk_size`, as ferry_keys_tokens(keys, 1) gives it, or 0. INVALID unless it is `chunk_tokens`.
+  // An optional check. Set it to ferry_keys_tokens(keys, 1), the keys' `chunk_size`, and a call gives INVALID if
+  // that is not `chunk_tokens`. 0 skips the check.
   uint64_t key_tokens;
   // How many tokens before a boundary these layers need: 0 for all of them, the size of a sliding window, or 1 for a
   // recurrent state. Only the chunks that hold those, counted back from the last key, are restored and offloaded.
@@ -520,7 +530,7 @@ typedef struct {
   size_t span_count;
   // A safetensors type, such as "BF16". This and the shape are for a save; a load ignores them.
   const char *dtype;
-  // Of the whole tensor, also if this is a slice.
+  // Of the whole tensor, also if this is a slice. It has at most 64 dimensions.
   const uint64_t *shape;
   size_t dim_count;
 } ferry_tensor;
@@ -616,7 +626,7 @@ extern "C" {
 // The loaded library's ABI version: major << 16 | minor.
 uint32_t ferry_abi_version(void);
 
-// The loaded library's release, such as "1.1.0", for logs and bug reports. The string is static.
+// The loaded library's release, such as "1.2.0", for logs and bug reports. The string is static.
 const char *ferry_version(void);
 
 // Why this thread's last call failed. Never NULL; valid until this thread's next call that fails.
@@ -625,7 +635,8 @@ const char *ferry_last_error(void);
 // A status's name without its prefix, such as "NOT_FOUND". The string is static.
 const char *ferry_status_name(ferry_status status);
 
-// Reads a duration in any form that an option takes, such as "1.5s". "none" gives UINT64_MAX.
+// For language bindings: reads a duration in any form that an option takes, such as "1.5s". "none" gives UINT64_MAX.
+// `microseconds` may be NULL.
 ferry_status ferry_duration_parse(const char *text, uint64_t *microseconds);
 
 // Sends the process's log records, up to `max_level`, to `on_log`; NULL stops that. It returns after the last call of
@@ -656,15 +667,16 @@ ferry_status ferry_credentials_set(ferry_credentials *credentials,
                                    const char *session_token,
                                    int64_t expires_ms);
 
-// The request's outcome, or PENDING if it has none within `timeout_ms` (0: just look; -1: wait for ever).
-// After a failed outcome, ferry_last_error gives the error of the first item that failed. Inside a callback it never
-// waits, so there it gives the outcome even if the request's own callback has yet to return: see ferry_request_stop.
+// The request's outcome, or PENDING if it has none within `timeout_ms` (0: just look; -1: wait for ever). After a
+// failed outcome, ferry_last_error gives the error of the first item that failed. Inside a callback it never waits: it
+// gives the outcome as soon as there is one, even if the request's own callback is still running. Use
+// ferry_request_stop to wait for that too.
 ferry_status ferry_request_wait(ferry_request *request, int64_t timeout_ms);
 
 // Cancels the request, and gives its outcome once its spans are free and its callbacks have returned: what a
-// destructor needs. Unlike a wait, it also works inside a callback, where it may run the request's callbacks itself, so
-// hold no lock that they take. It skips waiting for the callback that it is called from, and for one that is waiting
-// for that. If the spans cannot be free until such a callback returns, it gives WOULD_DEADLOCK.
+// destructor needs. Unlike a wait, it also works inside a callback, where it may run the request's callbacks itself,
+// so hold no lock that they take. It does not wait for the callback that it is called from, nor for a callback that is
+// itself waiting for that one. If the spans stay in use until one of those returns, it gives WOULD_DEADLOCK.
 ferry_status ferry_request_stop(ferry_request *request);
 
 // Adds a callback to a request, as a future or a coroutine needs. PENDING: `on_done` will be called. OK: the request
@@ -703,7 +715,8 @@ const void *ferry_request_data(const ferry_request *request, size_t *len);
 // The `*count` entries that a completed request brought back, or NULL if it has none.
 const ferry_entry *ferry_request_entries(const ferry_request *request, size_t *count);
 
-// Fills in `progress`, at any time. Requests that move trees, models or checkpoints report it; others give zeros.
+// Fills in `progress`, at any time. A request that copies a file or moves a tree, a model or a checkpoint reports it.
+// Others give zeros.
 ferry_status ferry_request_progress(const ferry_request *request, ferry_progress *progress);
 
 // Returns `request` with one more reference, so that a callback can keep it.
@@ -728,12 +741,9 @@ ferry_status ferry_queue_close(ferry_queue *queue);
 // Closes the queue, and drops the requests in it. It cancels nothing, so close their handles first.
 void ferry_queue_release(ferry_queue *queue);
 
-// Opens a connector. It makes no request: ferry_kv_ping tests the store. It does wait while a cache:// folder that is new
-// has its space allocated.
-ferry_status ferry_kv_open(ferry_runtime *runtime,
-                           const char *url,
-                           const char *const *options,
-                           ferry_kv **out);
+// Opens a KV handle. It sends nothing over the network: ferry_kv_ping tests the store. It does wait while a new
+// cache:// has its space allocated.
+ferry_status ferry_kv_open(ferry_runtime *runtime, const char *url, const char *const *options, ferry_kv **out);
 
 // Reads each item's object into its spans. A missing one gives NOT_FOUND, one of another size SIZE_MISMATCH, one that
 // fails its checksum CORRUPT, and one that is replaced in mid-read CONFLICT.
@@ -744,17 +754,18 @@ ferry_status ferry_kv_get(ferry_kv *kv,
                           const ferry_submit *submit,
                           ferry_request **out);
 
-// A get that needs no sizes. Spans are ignored, and entry `i` of the request has key `i` as its name and the bytes as
-// its data, which is empty if the item failed. One of more than the option `max_fetch_bytes` gives SIZE_MISMATCH.
-// Flags: FERRY_FLAG_PREFIX, FERRY_FLAG_LOCAL.
+// A get that needs no sizes: it reads into Ferry's own memory, and ignores the spans. Entry `i` of the request has key
+// `i` as its name and the chunk as its data, which is empty if the item failed. A chunk that is larger than the option
+// `max_fetch_bytes` gives SIZE_MISMATCH. Flags: FERRY_FLAG_PREFIX, FERRY_FLAG_LOCAL.
 ferry_status ferry_kv_fetch(ferry_kv *kv,
                             const ferry_item *items,
                             size_t count,
                             const ferry_submit *submit,
                             ferry_request **out);
 
-// Puts each key's chunk into `target`, with its layout. The chunks pass through memory together, so keep a batch small.
-// Spans are ignored.
+// Copies each key's chunk to `target`. Unlike a get and a put, it keeps the layout that an offload recorded. The whole
+// batch is in memory at once, so keep it small. A chunk that is larger than the option `max_fetch_bytes` of `kv` gives
+// SIZE_MISMATCH. Spans are ignored.
 ferry_status ferry_kv_copy(ferry_kv *kv,
                            const ferry_item *items,
                            size_t count,
@@ -786,10 +797,11 @@ ferry_status ferry_kv_delete(ferry_kv *kv,
                              const ferry_submit *submit,
                              ferry_request **out);
 
-// Adds the keys, if any, to those that this handle watches. The request's entries name the watched keys that are in no
-// cache:// store of the handle, whichever process evicted or deleted them, and those are watched no more. So a key that
-// is not cached comes back at once. A call costs as much as what was removed since the last one, unless that is over
-// 4,096 chunks: then every watched key is looked up. It counts as no use of a chunk. Spans are ignored.
+// Polls for evictions. It adds the keys, if any, to those that this handle watches. The request's entries then name
+// each watched key that is in none of the handle's cache:// stores, whichever process removed it, and Ferry stops
+// watching those. So a key that was never cached is named at once. A call looks only at the chunks that were removed
+// since the last one, or at every watched key if over 4,096 were. It does not keep a chunk from being evicted. Spans
+// are ignored.
 ferry_status ferry_kv_watch(ferry_kv *kv,
                             const ferry_item *items,
                             size_t count,
@@ -798,9 +810,8 @@ ferry_status ferry_kv_watch(ferry_kv *kv,
 
 // With the option write=behind, completes when every put that had completed before this call has reached the last
 // store, or has failed to. If any has failed since the last flush, it gives the first one's error, and the keys (the
-// latest 1,000) as its entries. It also waits for what other handles have left in a first tier that is a cache.
-// Close waits at most 5 seconds for such puts.
-// Without write=behind it gives OK at once.
+// latest 1,000) as its entries. If the first tier is a cache://, it also waits for the uploads that other handles have
+// left there. Close waits only 5 seconds for uploads, so flush first. Without write=behind it gives OK at once.
 ferry_status ferry_kv_flush(ferry_kv *kv, const ferry_submit *submit, ferry_request **out);
 
 // Lists up to 1,000 keys that start with `prefix` (NULL: all) as the request's entries. If more may follow, the
@@ -821,13 +832,14 @@ ferry_status ferry_kv_close(ferry_kv *kv);
 
 void ferry_kv_release(ferry_kv *kv);
 
-// Finds the deepest boundary at which every group of a hybrid model can be restored. The groups' keys start at the
-// same token, and a boundary is where a chunk of each group ends. The request has two items, whose bytes count tokens.
-// Item 0 has the boundary, or 0. Item 1 has how far the full-attention groups reach: if that is further, the prompt
-// branches there from a stored one, and its windows and states are worth offloading.
+// Finds how much of a prompt can be restored in a hybrid model, whose layers form several groups. Every group's keys
+// start at the same token, and a boundary is a position at which a chunk of each group ends. The request has two
+// items, and ferry_request_item_bytes gives a number of tokens for each. Item 0 is the last boundary at which all the
+// groups can be restored, or 0. Item 1 is how far the full-attention groups alone are stored. If that is further, the
+// prompt branches there from a stored one, so offload its windows and states at that point.
 //
-// A store that fails counts as a miss. The items then have its error, and their numbers stand. In the last quarter of
-// the timeout only this machine's caches are asked. Flags: FERRY_FLAG_LOCAL, FERRY_FLAG_PREFETCH.
+// A store that fails counts as a miss. The items then have its error, but their numbers are still valid. In the last
+// quarter of the timeout only this machine's caches are asked. Flags: FERRY_FLAG_LOCAL, FERRY_FLAG_PREFETCH.
 ferry_status ferry_kv_match(ferry_kv *kv,
                             const ferry_paged_group *groups,
                             size_t count,
@@ -836,15 +848,16 @@ ferry_status ferry_kv_match(ferry_kv *kv,
 
 // Reads a prompt's chunks into its blocks, as ferry_kv_get does with FERRY_FLAG_PREFIX. The spans of `keys` are
 // ignored. `blocks` is the prompt's block table, of `table_len` entries from the first token of the first key, with no
-// block twice. Leading entries may be FERRY_NO_BLOCK, also in a part of a chunk. A chunk that has only those, or lies
-// before the window, gives OK with 0 bytes. One that was stored in another layout gives NOT_FOUND, with a text that
-// names both.
+// block twice. Leading entries may be FERRY_NO_BLOCK, and may end in the middle of a chunk. A chunk that has only
+// those, or lies before `window_tokens`, gives OK with 0 bytes. One that was stored in another layout gives NOT_FOUND,
+// and its error names both layouts.
 //
 // Every layer is announced before the request completes, whatever its outcome: to `on_layer`, which may be NULL, and
 // to ferry_kv_await_layer. From then on, Ferry writes neither to that layer nor to any layer of the chunks that are
 // not good. `good_chunks` never rises, and for the last layer it is the request's ferry_request_ok_prefix. If it
 // falls, a later layer of a chunk was damaged or late: discard what was computed from that chunk's tokens on, in all
-// layers, and prefill them from layer 0. Flags: FERRY_FLAG_CUDA_STREAM, FERRY_FLAG_LOCAL.
+// layers, and prefill them from layer 0. Flags: FERRY_FLAG_CUDA_STREAM, FERRY_FLAG_LOCAL, and FERRY_FLAG_PREFIX, which
+// is implied.
 ferry_status ferry_kv_restore(ferry_kv *kv,
                               const ferry_paged_cache *cache,
                               const ferry_item *keys,
@@ -866,9 +879,10 @@ ferry_status ferry_kv_await_layer(ferry_kv *kv,
                                   ferry_request **out);
 
 // Stores a prompt's chunks from its blocks, with their layout and a checksum for each layer. The arguments are as for
-// ferry_kv_restore. A chunk that some store has already goes only to the tiers that lack it, and gives OK with 0
-// bytes, unless it has another size or layout, or a restore on this handle has found it damaged. The blocks must not
-// change until completion, and FERRY_NO_BLOCK must fill whole chunks. Flags: FERRY_FLAG_CUDA_STREAM.
+// ferry_kv_restore. A chunk that is stored already gives OK with 0 bytes, and is written only to the tiers that lack
+// it. It is replaced if it has another size or layout, or if a restore on this handle has found it damaged. The blocks
+// must not change until completion. Here, FERRY_NO_BLOCK entries must end where a chunk ends.
+// Flags: FERRY_FLAG_CUDA_STREAM.
 ferry_status ferry_kv_offload(ferry_kv *kv,
                               const ferry_paged_cache *cache,
                               const ferry_item *keys,
@@ -944,8 +958,9 @@ ferry_status ferry_fs_write(ferry_fs *fs,
                             const ferry_submit *submit,
                             ferry_request **out);
 
-// Copies a file to `new_path` in `target`, which may be any filesystem. The copy appears only when it is whole, keeps the
-// file's checksums, and as a local file is no more readable than the original. It reports progress.
+// Copies a file to `new_path` in `target`, which may be any filesystem. The copy appears only when it is whole, and
+// keeps the file's checksums. A local copy of a local file gets no wider permissions than the original. It reports
+// progress.
 ferry_status ferry_fs_copy(ferry_fs *fs,
                            const char *path,
                            ferry_fs *target,
@@ -956,20 +971,21 @@ ferry_status ferry_fs_copy(ferry_fs *fs,
 // Removes a file. One that was missing gives OK too.
 ferry_status ferry_fs_remove(ferry_fs *fs, const char *path, const ferry_submit *submit, ferry_request **out);
 
-// Lists up to 1,000 files and subfolders of `folder` (NULL: the top) as the request's entries, in no fixed order. Names
-// are relative to `folder`, and none ends in a slash. If more may follow, the request's data is the `token` for the next
-// page; pass NULL for the first. Flags: FERRY_FLAG_FOLDERS_ONLY, or FERRY_FLAG_RECURSIVE, which gives only files.
+// Lists up to 1,000 files and subfolders of `folder` (NULL: the top) as the request's entries, in no fixed order.
+// Names are relative to `folder`, and none ends in a slash. If more may follow, the request's data is the `token` for
+// the next page; pass NULL for the first. Flags: FERRY_FLAG_FOLDERS_ONLY, or FERRY_FLAG_RECURSIVE, which gives only
+// files.
 ferry_status ferry_fs_list(ferry_fs *fs,
                            const char *folder,
                            const char *token,
                            const ferry_submit *submit,
                            ferry_request **out);
 
-// Downloads the files under `folder` (NULL: the top), or the one file of that name, into the local `directory`.
-// Each appears only when it is whole, and one that is up to date is passed over. If any fails the request does, and if
-// there are none it gives NOT_FOUND. It reports progress, and the item's bytes are those that were fetched.
-// Options: `include` (a substring or a glob) and `exclude` (a suffix or a glob), which may be repeated, `prune`, `dry_run`
-// and `durable`. The request's entries name the files that were pruned and, in a dry run, those that would be copied.
+// Downloads the files under `folder` (NULL: the top), or the one file of that name, into the local `directory`. Each
+// appears only when it is whole, and one that is up to date is passed over. If any fails the request does, and if
+// there are none it gives NOT_FOUND. It reports progress, and the item's bytes are those that were fetched. Options:
+// `include`, `exclude`, `prune`, `dry_run` and `durable`. The request's entries name the files that were pruned and,
+// in a dry run, those that would be copied.
 ferry_status ferry_fs_download(ferry_fs *fs,
                                const char *folder,
                                const char *directory,
@@ -989,9 +1005,9 @@ ferry_status ferry_fs_upload(ferry_fs *fs,
 // Downloads the model under `folder` (NULL: the top) into the local `directory`, which gets refs/main and
 // snapshots/HASH/ as in a Hugging Face cache. It holds the old model or the new one at every moment, and any number of
 // processes may ask at once. The request's data is the snapshot's path, and its entries name the directories of the
-// extra files. It reports progress. With the option `identity=true`, a last entry names the snapshot, and its data is text
-// that changes whenever the model does, for use in KV keys. Other options: `mode` (full, no_weights or tokenizer),
-// `include`, `exclude`, `offline_after`, `prune_after` and `durable`.
+// extra files. It reports progress. With the option `identity=true`, a last entry names the snapshot, and its data is
+// the model's identity: text for KV keys, which changes whenever the model does. Other options: `mode` (full,
+// no_weights or tokenizer), `include`, `exclude`, `offline_after`, `prune_after` and `durable`.
 ferry_status ferry_fs_pull_model(ferry_fs *fs,
                                  const char *folder,
                                  const char *directory,
@@ -1011,9 +1027,10 @@ ferry_status ferry_fs_pull_lora(ferry_fs *fs,
                                 const ferry_submit *submit,
                                 ferry_request **out);
 
-// Uploads a model into `folder` (NULL: the top): the snapshot that refs/main names, if `directory` has one, or else all
-// of `directory`. Until it has finished, a pull gives CONFLICT. So does the push itself, if `folder` holds files that the
-// model lacks and there is no `prune`. Options, entries and progress are as for ferry_fs_upload.
+// Uploads a model into `folder` (NULL: the top): the snapshot that refs/main names, if `directory` has one, or else
+// all of `directory`. Until it has finished, a pull gives CONFLICT. The push itself gives CONFLICT if `folder` holds
+// files that the model lacks, unless the option `prune` is set. Options, entries and progress are as for
+// ferry_fs_upload.
 ferry_status ferry_fs_push_model(ferry_fs *fs,
                                  const char *directory,
                                  const char *folder,
@@ -1021,10 +1038,11 @@ ferry_status ferry_fs_push_model(ferry_fs *fs,
                                  const ferry_submit *submit,
                                  ferry_request **out);
 
-// Identifies the model or adapter at `path` (NULL: the top): a folder, or one file with its other parts. The request's
-// data is 32 hex digits for use in KV keys, which change with any byte of the files, and not with their place. Local files
-// are read once, and their digests kept in $XDG_CACHE_HOME/ferry. It reports progress. Options: `include` and `exclude`, and
-// a `setting` for each other thing that changes the engine's KV, such as its dtype.
+// Identifies the model or adapter at `path` (NULL: the top): a folder, or a file, which stands for all its shards. The
+// request's data is 32 hex digits for the option `model` of ferry_keys_new. They change with any byte of the files,
+// but not when the folder moves. Local files are read once, and their digests kept in $XDG_CACHE_HOME/ferry. It
+// reports progress. Options: `include` and `exclude`, and a `setting` for each other thing that changes the engine's
+// KV, such as its dtype.
 ferry_status ferry_fs_model_identity(ferry_fs *fs,
                                      const char *path,
                                      const char *const *options,
@@ -1202,10 +1220,11 @@ ferry_status ferry_tensors_metadata(const ferry_tensors *tensors,
                                     size_t *len);
 
 // Loads each item into its spans, earlier items first. An unknown name gives NOT_FOUND, spans of the wrong size
-// SIZE_MISMATCH, a failed checksum CORRUPT, and a file that has been replaced since the open CONFLICT.
-// `on_ready` may be NULL. It is called once for each item that succeeds, and every call has returned by the time the
-// request completes. A plain file's checksum covers all of it: the load that brings the last of its tensors checks it,
-// and holds back that file's items until then. Flags: FERRY_FLAG_CUDA_STREAM.
+// SIZE_MISMATCH, a failed checksum CORRUPT, and a file that has been replaced since the open CONFLICT. `on_ready` may
+// be NULL. It is called once for each item that succeeds, and every call has returned by the time the request
+// completes. A checkpoint is verified block by block. Any other file has one checksum, which is verified by the load
+// that reads the last of its tensors, and that load announces the file's items only afterwards.
+// Flags: FERRY_FLAG_CUDA_STREAM.
 ferry_status ferry_tensors_load(ferry_tensors *tensors,
                                 const ferry_tensor *items,
                                 size_t count,
@@ -1224,10 +1243,11 @@ void ferry_tensors_release(ferry_tensors *tensors);
 // short text that one rank gets and passes to the others. It writes nothing.
 ferry_status ferry_checkpoint_begin(ferry_fs *fs, const char *path, const ferry_submit *submit, ferry_request **out);
 
-// Writes one rank's tensors as safetensors shards. Each rank calls it, with no tensors if need be; it can be repeated
-// after a failure, and gives CONFLICT once it has succeeded. A tensor is saved whole by one rank, or as slices along one
-// dimension by several. The spans must not change until completion. The request has one item.
-// `options` includes those of ferry_checkpoint_prefix. Flags: FERRY_FLAG_CUDA_STREAM.
+// Writes one rank's tensors as safetensors shards, in the `path` that ferry_checkpoint_begin was given. Each rank
+// calls it, with no tensors if need be; it can be repeated after a failure, and gives CONFLICT once it has succeeded.
+// A tensor is saved whole by one rank, or as slices along one dimension by several. The spans must not change until
+// completion. The request has one item. `options` includes those of ferry_checkpoint_prefix.
+// Flags: FERRY_FLAG_CUDA_STREAM.
 ferry_status ferry_checkpoint_save(ferry_fs *fs,
                                    const char *path,
                                    const char *generation,
@@ -1267,8 +1287,9 @@ ferry_status ferry_mq_client_open(ferry_runtime *runtime,
                                   ferry_mq_client **out);
 
 // Calls the server. `request_type` is one of the dialect's operations, in any case, or a type of your own: a decimal
-// number, or a name, which outside the plain dialect must hold a dot. The payloads are copied, and an operation's are
-// checked. BUSY if the client's queue is full. Calls are sent in order, and never twice.
+// number, or a name, which has at most 128 bytes and outside the plain dialect must hold a dot. The payloads, at most
+// 256, are copied, and an operation's are checked. BUSY if the client's queue is full. Calls are sent in order, and
+// never twice.
 //
 // ferry_request_data gives the reply's value, or NULL if it has none. A call that the server failed has the status
 // that the server gave. UNAVAILABLE means no connection, or that it ended, and CORRUPT a reply that makes no sense.
@@ -1286,7 +1307,8 @@ ferry_status ferry_mq_client_close(ferry_mq_client *client);
 void ferry_mq_client_release(ferry_mq_client *client);
 
 // Binds a tcp://, ipc:// or inproc:// URL, on the calling thread. CONFLICT if it is in use. The option `dialect` is
-// required: 0.4.4, 0.5.7 or plain. There is no encryption or authentication.
+// required: 0.4.4, 0.5.7 or plain. There is no encryption or authentication, so a TCP address other than loopback
+// gives INVALID without the option `allow_unauthenticated`.
 ferry_status ferry_mq_server_open(ferry_runtime *runtime,
                                   const char *url,
                                   const char *const *options,
@@ -1342,7 +1364,7 @@ ferry_status ferry_msgpack_write(const ferry_msgpack_token *tokens,
                                  size_t *len);
 
 // Decodes exactly one value into `*count` tokens, which point into `data`. CORRUPT if it is malformed or nests deeper
-// than 128 levels. If the tokens do not fit it gives SIZE_MISMATCH, and still sets `*count`, which may be NULL.
+// than 128 levels. If the tokens do not fit, it gives SIZE_MISMATCH, and still sets `*count`, which may be NULL.
 ferry_status ferry_msgpack_read(const void *data,
                                 size_t len,
                                 ferry_msgpack_token *tokens,
@@ -1411,7 +1433,7 @@ ferry_status ferry_cluster_expire(ferry_cluster *cluster,
                                   ferry_request **out);
 
 // Reads, at one moment, the keys that start with `prefix`, which may be empty. ferry_request_entries gives them in
-// byte order, each with its value as `data`. Takes FERRY_FLAG_KEYS_ONLY.
+// byte order, each with its value as `data`. Flags: FERRY_FLAG_KEYS_ONLY.
 ferry_status ferry_cluster_get_prefix(ferry_cluster *cluster,
                                       const char *prefix,
                                       size_t prefix_len,

@@ -8,9 +8,9 @@ use crate::kv::{Item, Kv};
 use crate::runtime::{Error, Launch, Result, Submit};
 use crate::store::MAX_KEY_BYTES;
 
-/// A KV-cache connector: chunks under one URL, such as s3://bucket/prefix, cache:///dir or file:///dir, and in
-/// the tiers that its options put in front of that.
-/// A key is 1 to 1,024 bytes of UTF-8, prefix included, and is stored as given.
+/// Chunks of KV cache under one URL, such as s3://bucket/prefix, cache:///dir or file:///dir, and in the tiers that its
+/// options put in front of that. A key is 1 to 1,024 bytes of UTF-8, and is stored as given. In an object store, the
+/// URL's prefix counts towards those bytes.
 pub struct ferry_kv;
 handle!(ferry_kv => Kv, close);
 
@@ -48,8 +48,8 @@ unsafe fn batch(
     }
 }
 
-/// Opens a connector. It makes no request: ferry_kv_ping tests the store. It does wait while a cache:// folder that is new
-/// has its space allocated.
+/// Opens a KV handle. It sends nothing over the network: ferry_kv_ping tests the store. It does wait while a new
+/// cache:// has its space allocated.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ferry_kv_open(
     runtime: *mut ferry_runtime,
@@ -81,9 +81,9 @@ pub unsafe extern "C" fn ferry_kv_get(
     unsafe { submit::submit(submit, out, batch(kv, items, count, Uses::KeysAndSpans, Kv::get)) }
 }
 
-/// A get that needs no sizes. Spans are ignored, and entry `i` of the request has key `i` as its name and the bytes as
-/// its data, which is empty if the item failed. One of more than the option `max_fetch_bytes` gives SIZE_MISMATCH.
-/// Flags: FERRY_FLAG_PREFIX, FERRY_FLAG_LOCAL.
+/// A get that needs no sizes: it reads into Ferry's own memory, and ignores the spans. Entry `i` of the request has key
+/// `i` as its name and the chunk as its data, which is empty if the item failed. A chunk that is larger than the option
+/// `max_fetch_bytes` gives SIZE_MISMATCH. Flags: FERRY_FLAG_PREFIX, FERRY_FLAG_LOCAL.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ferry_kv_fetch(
     kv: *mut ferry_kv,
@@ -96,8 +96,9 @@ pub unsafe extern "C" fn ferry_kv_fetch(
     unsafe { submit::submit(submit, out, batch(kv, items, count, Uses::Keys, Kv::fetch)) }
 }
 
-/// Puts each key's chunk into `target`, with its layout. The chunks pass through memory together, so keep a batch small.
-/// Spans are ignored.
+/// Copies each key's chunk to `target`. Unlike a get and a put, it keeps the layout that an offload recorded. The whole
+/// batch is in memory at once, so keep it small. A chunk that is larger than the option `max_fetch_bytes` of `kv` gives
+/// SIZE_MISMATCH. Spans are ignored.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ferry_kv_copy(
     kv: *mut ferry_kv,
@@ -156,10 +157,11 @@ pub unsafe extern "C" fn ferry_kv_delete(
     unsafe { submit::submit(submit, out, batch(kv, items, count, Uses::Keys, Kv::delete)) }
 }
 
-/// Adds the keys, if any, to those that this handle watches. The request's entries name the watched keys that are in no
-/// cache:// store of the handle, whichever process evicted or deleted them, and those are watched no more. So a key that
-/// is not cached comes back at once. A call costs as much as what was removed since the last one, unless that is over
-/// 4,096 chunks: then every watched key is looked up. It counts as no use of a chunk. Spans are ignored.
+/// Polls for evictions. It adds the keys, if any, to those that this handle watches. The request's entries then name
+/// each watched key that is in none of the handle's cache:// stores, whichever process removed it, and Ferry stops
+/// watching those. So a key that was never cached is named at once. A call looks only at the chunks that were removed
+/// since the last one, or at every watched key if over 4,096 were. It does not keep a chunk from being evicted. Spans
+/// are ignored.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ferry_kv_watch(
     kv: *mut ferry_kv,
@@ -174,9 +176,8 @@ pub unsafe extern "C" fn ferry_kv_watch(
 
 /// With the option write=behind, completes when every put that had completed before this call has reached the last
 /// store, or has failed to. If any has failed since the last flush, it gives the first one's error, and the keys (the
-/// latest 1,000) as its entries. It also waits for what other handles have left in a first tier that is a cache.
-/// Close waits at most 5 seconds for such puts.
-/// Without write=behind it gives OK at once.
+/// latest 1,000) as its entries. If the first tier is a cache://, it also waits for the uploads that other handles have
+/// left there. Close waits only 5 seconds for uploads, so flush first. Without write=behind it gives OK at once.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ferry_kv_flush(
     kv: *mut ferry_kv,

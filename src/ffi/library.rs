@@ -23,7 +23,7 @@ pub extern "C" fn ferry_abi_version() -> u32 {
     FERRY_ABI_MAJOR << 16 | FERRY_ABI_MINOR
 }
 
-/// The loaded library's release, such as "1.1.0", for logs and bug reports. The string is static.
+/// The loaded library's release, such as "1.2.0", for logs and bug reports. The string is static.
 #[unsafe(no_mangle)]
 pub extern "C" fn ferry_version() -> *const c_char {
     concat!(env!("CARGO_PKG_VERSION"), "\0").as_ptr().cast()
@@ -41,7 +41,8 @@ pub extern "C" fn ferry_status_name(status: ferry_status) -> *const c_char {
     Status::from_code(status).map_or(c"UNKNOWN", Status::c_name).as_ptr()
 }
 
-/// Reads a duration in any form that an option takes, such as "1.5s". "none" gives UINT64_MAX.
+/// For language bindings: reads a duration in any form that an option takes, such as "1.5s". "none" gives UINT64_MAX.
+/// `microseconds` may be NULL.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ferry_duration_parse(text: *const c_char, microseconds: *mut u64) -> ferry_status {
     // SAFETY: the header's rules.

@@ -9,16 +9,17 @@ use crate::kv::paged::{Group, Layout, OnLayer, Prompt, check_layering};
 use crate::memory::Dtype;
 use crate::runtime::{Error, Result};
 
-/// An engine's paged KV cache. Zero it, set `struct_size`, fill it in once, and pass it to each restore and offload.
-/// A plane is a layer's K, its V or its latent. In each, a block's bytes must be contiguous: tokens outside heads, or
+/// An engine's paged KV cache. Zero it, set `struct_size`, fill it in once, and pass it to each restore and offload. A
+/// plane is a layer's K, its V or its latent. In each, a block's bytes must be contiguous: tokens outside heads, or
 /// heads outside tokens. A chunk is stored as every layer's K and then every layer's V, with each block's bytes as they
-/// are. That is LMCache's order only with tokens outside heads. A chunk records its layout, and is a miss for a cache
-/// in which its bytes would mean other values.
+/// are. That is LMCache's order only with tokens outside heads. A chunk records its layout, and a restore into a layout
+/// that would read its bytes differently is a miss.
 #[repr(C)]
 pub struct ferry_paged_cache {
     pub struct_size: u32,
     /// FERRY_MEMORY_HOST or FERRY_MEMORY_CUDA.
     pub memory: u32,
+    /// 1 to 4,096.
     pub layers: u32,
     /// 2 for K and V, or 1 for a latent, or for K and V that are interleaved inside a block.
     pub planes: u32,
@@ -38,9 +39,11 @@ pub struct ferry_paged_cache {
     pub block_stride: u64,
     pub token_stride: u64,
     pub head_stride: u64,
-    /// The type of the values, such as "bfloat16", or NULL. A chunk that was stored with another name is a miss.
+    /// The type of the values, such as "bfloat16": 1 to 23 letters, digits or underscores, or NULL. A chunk that was
+    /// stored with another name is a miss.
     pub dtype: *const c_char,
-    /// The keys' `chunk_size`, as ferry_keys_tokens(keys, 1) gives it, or 0. INVALID unless it is `chunk_tokens`.
+    /// An optional check. Set it to ferry_keys_tokens(keys, 1), the keys' `chunk_size`, and a call gives INVALID if
+    /// that is not `chunk_tokens`. 0 skips the check.
     pub key_tokens: u64,
     /// How many tokens before a boundary these layers need: 0 for all of them, the size of a sliding window, or 1 for a
     /// recurrent state. Only the chunks that hold those, counted back from the last key, are restored and offloaded.
@@ -51,7 +54,8 @@ pub struct ferry_paged_cache {
 }
 growable!(ferry_paged_cache, 72);
 
-/// The keys of a prompt in one group of a model's layers, and that group's sizes as in ferry_paged_cache.
+/// For ferry_kv_match: a prompt's keys in one group of a model's layers. The two sizes are those of that group's
+/// ferry_paged_cache.
 #[repr(C)]
 pub struct ferry_paged_group {
     pub keys: *const ferry_item,
@@ -111,13 +115,14 @@ unsafe fn keys_of(keys: *const ferry_item, count: usize) -> Result<Vec<String>> 
     }
 }
 
-/// Finds the deepest boundary at which every group of a hybrid model can be restored. The groups' keys start at the
-/// same token, and a boundary is where a chunk of each group ends. The request has two items, whose bytes count tokens.
-/// Item 0 has the boundary, or 0. Item 1 has how far the full-attention groups reach: if that is further, the prompt
-/// branches there from a stored one, and its windows and states are worth offloading.
+/// Finds how much of a prompt can be restored in a hybrid model, whose layers form several groups. Every group's keys
+/// start at the same token, and a boundary is a position at which a chunk of each group ends. The request has two
+/// items, and ferry_request_item_bytes gives a number of tokens for each. Item 0 is the last boundary at which all the
+/// groups can be restored, or 0. Item 1 is how far the full-attention groups alone are stored. If that is further, the
+/// prompt branches there from a stored one, so offload its windows and states at that point.
 ///
-/// A store that fails counts as a miss. The items then have its error, and their numbers stand. In the last quarter of
-/// the timeout only this machine's caches are asked. Flags: FERRY_FLAG_LOCAL, FERRY_FLAG_PREFETCH.
+/// A store that fails counts as a miss. The items then have its error, but their numbers are still valid. In the last
+/// quarter of the timeout only this machine's caches are asked. Flags: FERRY_FLAG_LOCAL, FERRY_FLAG_PREFETCH.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ferry_kv_match(
     kv: *mut ferry_kv,
@@ -142,15 +147,16 @@ pub unsafe extern "C" fn ferry_kv_match(
 
 /// Reads a prompt's chunks into its blocks, as ferry_kv_get does with FERRY_FLAG_PREFIX. The spans of `keys` are
 /// ignored. `blocks` is the prompt's block table, of `table_len` entries from the first token of the first key, with no
-/// block twice. Leading entries may be FERRY_NO_BLOCK, also in a part of a chunk. A chunk that has only those, or lies
-/// before the window, gives OK with 0 bytes. One that was stored in another layout gives NOT_FOUND, with a text that
-/// names both.
+/// block twice. Leading entries may be FERRY_NO_BLOCK, and may end in the middle of a chunk. A chunk that has only
+/// those, or lies before `window_tokens`, gives OK with 0 bytes. One that was stored in another layout gives NOT_FOUND,
+/// and its error names both layouts.
 ///
 /// Every layer is announced before the request completes, whatever its outcome: to `on_layer`, which may be NULL, and
 /// to ferry_kv_await_layer. From then on, Ferry writes neither to that layer nor to any layer of the chunks that are
 /// not good. `good_chunks` never rises, and for the last layer it is the request's ferry_request_ok_prefix. If it
 /// falls, a later layer of a chunk was damaged or late: discard what was computed from that chunk's tokens on, in all
-/// layers, and prefill them from layer 0. Flags: FERRY_FLAG_CUDA_STREAM, FERRY_FLAG_LOCAL.
+/// layers, and prefill them from layer 0. Flags: FERRY_FLAG_CUDA_STREAM, FERRY_FLAG_LOCAL, and FERRY_FLAG_PREFIX, which
+/// is implied.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ferry_kv_restore(
     kv: *mut ferry_kv,
@@ -197,9 +203,10 @@ pub unsafe extern "C" fn ferry_kv_await_layer(
 }
 
 /// Stores a prompt's chunks from its blocks, with their layout and a checksum for each layer. The arguments are as for
-/// ferry_kv_restore. A chunk that some store has already goes only to the tiers that lack it, and gives OK with 0
-/// bytes, unless it has another size or layout, or a restore on this handle has found it damaged. The blocks must not
-/// change until completion, and FERRY_NO_BLOCK must fill whole chunks. Flags: FERRY_FLAG_CUDA_STREAM.
+/// ferry_kv_restore. A chunk that is stored already gives OK with 0 bytes, and is written only to the tiers that lack
+/// it. It is replaced if it has another size or layout, or if a restore on this handle has found it damaged. The blocks
+/// must not change until completion. Here, FERRY_NO_BLOCK entries must end where a chunk ends.
+/// Flags: FERRY_FLAG_CUDA_STREAM.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ferry_kv_offload(
     kv: *mut ferry_kv,

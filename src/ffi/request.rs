@@ -13,7 +13,7 @@ use crate::runtime::{Entry, Outcome, Request, Result, Status};
 pub struct ferry_entry {
     pub name: *const c_char,
     pub name_len: usize,
-    /// A key's value, or an object's version.
+    /// A key's value, a fetched chunk, or an object's version.
     pub data: *const c_void,
     pub data_len: usize,
     /// An object's size in bytes.
@@ -64,9 +64,10 @@ unsafe fn read<T>(request: *const ferry_request, fallback: T, f: impl FnOnce(&Re
     guard::value(fallback, || f(&*unsafe { handle::get(request) }?))
 }
 
-/// The request's outcome, or PENDING if it has none within `timeout_ms` (0: just look; -1: wait for ever).
-/// After a failed outcome, ferry_last_error gives the error of the first item that failed. Inside a callback it never
-/// waits, so there it gives the outcome even if the request's own callback has yet to return: see ferry_request_stop.
+/// The request's outcome, or PENDING if it has none within `timeout_ms` (0: just look; -1: wait for ever). After a
+/// failed outcome, ferry_last_error gives the error of the first item that failed. Inside a callback it never waits: it
+/// gives the outcome as soon as there is one, even if the request's own callback is still running. Use
+/// ferry_request_stop to wait for that too.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ferry_request_wait(request: *mut ferry_request, timeout_ms: i64) -> ferry_status {
     guard::status(|| {
@@ -83,9 +84,9 @@ fn report_failure(request: &Request) {
 }
 
 /// Cancels the request, and gives its outcome once its spans are free and its callbacks have returned: what a
-/// destructor needs. Unlike a wait, it also works inside a callback, where it may run the request's callbacks itself, so
-/// hold no lock that they take. It skips waiting for the callback that it is called from, and for one that is waiting
-/// for that. If the spans cannot be free until such a callback returns, it gives WOULD_DEADLOCK.
+/// destructor needs. Unlike a wait, it also works inside a callback, where it may run the request's callbacks itself,
+/// so hold no lock that they take. It does not wait for the callback that it is called from, nor for a callback that is
+/// itself waiting for that one. If the spans stay in use until one of those returns, it gives WOULD_DEADLOCK.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ferry_request_stop(request: *mut ferry_request) -> ferry_status {
     guard::status(|| {
@@ -202,7 +203,8 @@ pub unsafe extern "C" fn ferry_request_entries(request: *const ferry_request, co
     }
 }
 
-/// Fills in `progress`, at any time. Requests that move trees, models or checkpoints report it; others give zeros.
+/// Fills in `progress`, at any time. A request that copies a file or moves a tree, a model or a checkpoint reports it.
+/// Others give zeros.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ferry_request_progress(
     request: *const ferry_request,

@@ -13,7 +13,8 @@ pub type ferry_status = i32;
 pub struct ferry_runtime;
 handle!(ferry_runtime => Runtime);
 
-/// Work under way, and then its results. It has one item for each that was submitted, or else exactly one.
+/// Work under way, and then its results. A batch has one item for each that was submitted. Any other request has one
+/// item, unless its function says otherwise.
 pub struct ferry_request;
 handle!(ferry_request => Request);
 
@@ -54,7 +55,7 @@ pub struct ferry_submit {
     pub struct_size: u32,
     /// FERRY_FLAG_ values. Each function names those that it takes.
     pub flags: u32,
-    /// 1 to 100; see FERRY_PRIORITY_LOOKUP.
+    /// 1 to 100, and lower runs first. The FERRY_PRIORITY_ values are the defaults.
     pub priority: u32,
     /// Counted from submit. 0: the handle's `timeout` option. UINT32_MAX: none.
     pub timeout_ms: u32,

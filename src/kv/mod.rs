@@ -166,7 +166,8 @@ impl Kv {
     }
 
     pub fn delete(&self, items: Vec<Item>, submit: Submit) -> Result<Launch> {
-        self.write(DELETE, items, submit, None)
+        // The flag for a stream is refused as any other, so the driver is not asked about it first.
+        self.write(DELETE, items, Submit { cuda_stream: None, ..submit }, None)
     }
 
     pub fn flush(&self, submit: Submit) -> Result<Launch> {

@@ -32,7 +32,7 @@ pub const FERRY_DEVICE: i32 = 13;
 pub const FERRY_UNSUPPORTED: i32 = 14;
 /// A blocking call was made inside a callback.
 pub const FERRY_WOULD_DEADLOCK: i32 = 15;
-/// The handle was made before a fork, by a process that had made a runtime.
+/// The handle was inherited across a fork. Make another in this process.
 pub const FERRY_FORKED: i32 = 16;
 /// A fault in Ferry, or in the peer's handler.
 pub const FERRY_INTERNAL: i32 = 17;
@@ -46,7 +46,7 @@ pub const FERRY_MEMORY_HOST: u32 = 0;
 /// ferry_span.memory: a CUDA device pointer.
 pub const FERRY_MEMORY_CUDA: u32 = 1;
 
-/// ferry_submit.priority is 1 to 100, and lower runs first. This is the default for lookups and listings.
+/// ferry_submit.priority: the default for lookups and listings.
 pub const FERRY_PRIORITY_LOOKUP: u32 = 10;
 /// For reads that are started ahead of their use.
 pub const FERRY_PRIORITY_PREFETCH: u32 = 20;
@@ -54,7 +54,7 @@ pub const FERRY_PRIORITY_PREFETCH: u32 = 20;
 pub const FERRY_PRIORITY_GET: u32 = 30;
 /// The default for writes and deletes.
 pub const FERRY_PRIORITY_PUT: u32 = 40;
-/// The default for trees, models and checkpoints.
+/// The default for trees, models, tensors and checkpoints.
 pub const FERRY_PRIORITY_BULK: u32 = 50;
 
 /// ferry_submit.flags: touch the spans only after the work now queued on ferry_submit.cuda_stream.
@@ -78,10 +78,11 @@ pub const FERRY_FLAG_TEXT: u32 = 128;
 pub const FERRY_FLAG_PREFIX: u32 = 256;
 /// ferry_submit.flags: a lookup also copies its hits into the handle's tiers, in the background.
 pub const FERRY_FLAG_PREFETCH: u32 = 512;
-/// ferry_submit.flags: a KV read or lookup asks only this machine's caches, and so never waits for the network.
+/// ferry_submit.flags: a KV read or lookup asks only the nearest stores that are cache:// or mem://, and so never waits
+/// for the network. What they lack is NOT_FOUND.
 pub const FERRY_FLAG_LOCAL: u32 = 1024;
 
-/// In a block table, for the leading blocks that are to be left alone.
+/// In a block table, stands for a leading block that Ferry must skip, such as one that the engine has already.
 pub const FERRY_NO_BLOCK: u32 = 4294967295;
 
 /// ferry_entry.kind: an object, a file, or a key that is set.
@@ -91,11 +92,11 @@ pub const FERRY_ENTRY_FOLDER: u32 = 2;
 /// ferry_entry.kind: a key that was deleted or has expired.
 pub const FERRY_ENTRY_DELETED: u32 = 3;
 
-/// Log levels, from least to most talkative.
+/// The least talkative log level: failures only.
 pub const FERRY_LOG_ERROR: u32 = 1;
 /// Trouble that Ferry worked around.
 pub const FERRY_LOG_WARN: u32 = 2;
 /// Changes of state, such as a store that came back.
 pub const FERRY_LOG_INFO: u32 = 3;
-/// Each retry, and the value of each option.
+/// Each retry, and the default of each option that is read.
 pub const FERRY_LOG_DEBUG: u32 = 4;

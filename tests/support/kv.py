@@ -51,6 +51,10 @@ class Kv(Handle):
     def watch(self, *keys, **settings):
         return self._batch(lib.ferry_kv_watch, [(key, []) for key in keys], settings)
 
+    def copy(self, *keys, target, **settings):
+        array, count, keep = c_items([(key, []) for key in keys])
+        return Request(lib.ferry_kv_copy, self.c, array, count, target.c, keep=(self, target, keep), **settings)
+
     def list(self, prefix=None, token=None, **settings):
         return Request(lib.ferry_kv_list, self.c, c_text(prefix), c_text(token), keep=self, **settings)
 

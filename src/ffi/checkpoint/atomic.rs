@@ -21,10 +21,11 @@ pub unsafe extern "C" fn ferry_checkpoint_begin(
     unsafe { submit::submit(submit, out, |settings| atomic::begin(handle::get(fs)?, folder(path)?, settings)) }
 }
 
-/// Writes one rank's tensors as safetensors shards. Each rank calls it, with no tensors if need be; it can be repeated
-/// after a failure, and gives CONFLICT once it has succeeded. A tensor is saved whole by one rank, or as slices along one
-/// dimension by several. The spans must not change until completion. The request has one item.
-/// `options` includes those of ferry_checkpoint_prefix. Flags: FERRY_FLAG_CUDA_STREAM.
+/// Writes one rank's tensors as safetensors shards, in the `path` that ferry_checkpoint_begin was given. Each rank
+/// calls it, with no tensors if need be; it can be repeated after a failure, and gives CONFLICT once it has succeeded.
+/// A tensor is saved whole by one rank, or as slices along one dimension by several. The spans must not change until
+/// completion. The request has one item. `options` includes those of ferry_checkpoint_prefix.
+/// Flags: FERRY_FLAG_CUDA_STREAM.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ferry_checkpoint_save(
     fs: *mut ferry_fs,

@@ -33,7 +33,7 @@ pub struct ferry_tensor {
     pub span_count: usize,
     /// A safetensors type, such as "BF16". This and the shape are for a save; a load ignores them.
     pub dtype: *const c_char,
-    /// Of the whole tensor, also if this is a slice.
+    /// Of the whole tensor, also if this is a slice. It has at most 64 dimensions.
     pub shape: *const u64,
     pub dim_count: usize,
 }
@@ -163,10 +163,11 @@ pub unsafe extern "C" fn ferry_tensors_metadata(
 }
 
 /// Loads each item into its spans, earlier items first. An unknown name gives NOT_FOUND, spans of the wrong size
-/// SIZE_MISMATCH, a failed checksum CORRUPT, and a file that has been replaced since the open CONFLICT.
-/// `on_ready` may be NULL. It is called once for each item that succeeds, and every call has returned by the time the
-/// request completes. A plain file's checksum covers all of it: the load that brings the last of its tensors checks it,
-/// and holds back that file's items until then. Flags: FERRY_FLAG_CUDA_STREAM.
+/// SIZE_MISMATCH, a failed checksum CORRUPT, and a file that has been replaced since the open CONFLICT. `on_ready` may
+/// be NULL. It is called once for each item that succeeds, and every call has returned by the time the request
+/// completes. A checkpoint is verified block by block. Any other file has one checksum, which is verified by the load
+/// that reads the last of its tensors, and that load announces the file's items only afterwards.
+/// Flags: FERRY_FLAG_CUDA_STREAM.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ferry_tensors_load(
     tensors: *mut ferry_tensors,

@@ -65,16 +65,16 @@ pub unsafe extern "C" fn ferry_cluster_router_event(
     event: *mut ferry_cluster_event,
 ) -> ferry_status {
     // SAFETY: the header's rules.
-    guard::status(|| unsafe {
+    guard::call(|| unsafe {
         sized::update(event, "event", |event| {
             let changes = handle::get(request)?.output().and_then(|output| output.object::<Changes>());
             let Some(member) = changes.as_ref().and_then(|changes| changes.0.get(i)) else {
-                return Ok(Status::NotFound);
+                return Err(Status::NotFound.error(format!("the batch has no event {i}")));
             };
             event.kind = if member.joined { EntryKind::Present } else { EntryKind::Deleted } as u32;
             (event.role, event.port) = (member.role as u32, member.port.into());
             (event.host, event.worker_id) = (member.host.as_ptr(), member.id.as_ptr());
-            Ok(Status::Ok)
+            Ok(())
         })
     })
 }

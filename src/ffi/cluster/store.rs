@@ -137,7 +137,7 @@ pub unsafe extern "C" fn ferry_cluster_expire(
 }
 
 /// Reads, at one moment, the keys that start with `prefix`, which may be empty. ferry_request_entries gives them in
-/// byte order, each with its value as `data`. Takes FERRY_FLAG_KEYS_ONLY.
+/// byte order, each with its value as `data`. Flags: FERRY_FLAG_KEYS_ONLY.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ferry_cluster_get_prefix(
     cluster: *mut ferry_cluster,

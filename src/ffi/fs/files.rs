@@ -83,8 +83,9 @@ pub unsafe extern "C" fn ferry_fs_write(
     }
 }
 
-/// Copies a file to `new_path` in `target`, which may be any filesystem. The copy appears only when it is whole, keeps the
-/// file's checksums, and as a local file is no more readable than the original. It reports progress.
+/// Copies a file to `new_path` in `target`, which may be any filesystem. The copy appears only when it is whole, and
+/// keeps the file's checksums. A local copy of a local file gets no wider permissions than the original. It reports
+/// progress.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ferry_fs_copy(
     fs: *mut ferry_fs,
@@ -115,9 +116,10 @@ pub unsafe extern "C" fn ferry_fs_remove(
     unsafe { submit::submit(submit, out, |settings| handle::get(fs)?.remove(convert::text(path, "path")?, settings)) }
 }
 
-/// Lists up to 1,000 files and subfolders of `folder` (NULL: the top) as the request's entries, in no fixed order. Names
-/// are relative to `folder`, and none ends in a slash. If more may follow, the request's data is the `token` for the next
-/// page; pass NULL for the first. Flags: FERRY_FLAG_FOLDERS_ONLY, or FERRY_FLAG_RECURSIVE, which gives only files.
+/// Lists up to 1,000 files and subfolders of `folder` (NULL: the top) as the request's entries, in no fixed order.
+/// Names are relative to `folder`, and none ends in a slash. If more may follow, the request's data is the `token` for
+/// the next page; pass NULL for the first. Flags: FERRY_FLAG_FOLDERS_ONLY, or FERRY_FLAG_RECURSIVE, which gives only
+/// files.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ferry_fs_list(
     fs: *mut ferry_fs,

@@ -18,9 +18,9 @@ pub struct ferry_extra_files {
 /// Downloads the model under `folder` (NULL: the top) into the local `directory`, which gets refs/main and
 /// snapshots/HASH/ as in a Hugging Face cache. It holds the old model or the new one at every moment, and any number of
 /// processes may ask at once. The request's data is the snapshot's path, and its entries name the directories of the
-/// extra files. It reports progress. With the option `identity=true`, a last entry names the snapshot, and its data is text
-/// that changes whenever the model does, for use in KV keys. Other options: `mode` (full, no_weights or tokenizer),
-/// `include`, `exclude`, `offline_after`, `prune_after` and `durable`.
+/// extra files. It reports progress. With the option `identity=true`, a last entry names the snapshot, and its data is
+/// the model's identity: text for KV keys, which changes whenever the model does. Other options: `mode` (full,
+/// no_weights or tokenizer), `include`, `exclude`, `offline_after`, `prune_after` and `durable`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ferry_fs_pull_model(
     fs: *mut ferry_fs,
@@ -67,9 +67,10 @@ pub unsafe extern "C" fn ferry_fs_pull_lora(
     }
 }
 
-/// Uploads a model into `folder` (NULL: the top): the snapshot that refs/main names, if `directory` has one, or else all
-/// of `directory`. Until it has finished, a pull gives CONFLICT. So does the push itself, if `folder` holds files that the
-/// model lacks and there is no `prune`. Options, entries and progress are as for ferry_fs_upload.
+/// Uploads a model into `folder` (NULL: the top): the snapshot that refs/main names, if `directory` has one, or else
+/// all of `directory`. Until it has finished, a pull gives CONFLICT. The push itself gives CONFLICT if `folder` holds
+/// files that the model lacks, unless the option `prune` is set. Options, entries and progress are as for
+/// ferry_fs_upload.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ferry_fs_push_model(
     fs: *mut ferry_fs,
@@ -88,10 +89,11 @@ pub unsafe extern "C" fn ferry_fs_push_model(
     }
 }
 
-/// Identifies the model or adapter at `path` (NULL: the top): a folder, or one file with its other parts. The request's
-/// data is 32 hex digits for use in KV keys, which change with any byte of the files, and not with their place. Local files
-/// are read once, and their digests kept in $XDG_CACHE_HOME/ferry. It reports progress. Options: `include` and `exclude`, and
-/// a `setting` for each other thing that changes the engine's KV, such as its dtype.
+/// Identifies the model or adapter at `path` (NULL: the top): a folder, or a file, which stands for all its shards. The
+/// request's data is 32 hex digits for the option `model` of ferry_keys_new. They change with any byte of the files,
+/// but not when the folder moves. Local files are read once, and their digests kept in $XDG_CACHE_HOME/ferry. It
+/// reports progress. Options: `include` and `exclude`, and a `setting` for each other thing that changes the engine's
+/// KV, such as its dtype.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ferry_fs_model_identity(
     fs: *mut ferry_fs,

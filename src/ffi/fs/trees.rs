@@ -4,11 +4,11 @@ use super::ferry_fs;
 use crate::ffi::types::{ferry_request, ferry_status, ferry_submit};
 use crate::ffi::{convert, handle, submit};
 
-/// Downloads the files under `folder` (NULL: the top), or the one file of that name, into the local `directory`.
-/// Each appears only when it is whole, and one that is up to date is passed over. If any fails the request does, and if
-/// there are none it gives NOT_FOUND. It reports progress, and the item's bytes are those that were fetched.
-/// Options: `include` (a substring or a glob) and `exclude` (a suffix or a glob), which may be repeated, `prune`, `dry_run`
-/// and `durable`. The request's entries name the files that were pruned and, in a dry run, those that would be copied.
+/// Downloads the files under `folder` (NULL: the top), or the one file of that name, into the local `directory`. Each
+/// appears only when it is whole, and one that is up to date is passed over. If any fails the request does, and if
+/// there are none it gives NOT_FOUND. It reports progress, and the item's bytes are those that were fetched. Options:
+/// `include`, `exclude`, `prune`, `dry_run` and `durable`. The request's entries name the files that were pruned and,
+/// in a dry run, those that would be copied.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ferry_fs_download(
     fs: *mut ferry_fs,

@@ -38,8 +38,9 @@ pub unsafe extern "C" fn ferry_mq_client_open(
 }
 
 /// Calls the server. `request_type` is one of the dialect's operations, in any case, or a type of your own: a decimal
-/// number, or a name, which outside the plain dialect must hold a dot. The payloads are copied, and an operation's are
-/// checked. BUSY if the client's queue is full. Calls are sent in order, and never twice.
+/// number, or a name, which has at most 128 bytes and outside the plain dialect must hold a dot. The payloads, at most
+/// 256, are copied, and an operation's are checked. BUSY if the client's queue is full. Calls are sent in order, and
+/// never twice.
 ///
 /// ferry_request_data gives the reply's value, or NULL if it has none. A call that the server failed has the status
 /// that the server gave. UNAVAILABLE means no connection, or that it ended, and CORRUPT a reply that makes no sense.

@@ -5,7 +5,7 @@ use crate::ffi::{convert, guard};
 use crate::mq::protocol::msgpack::{self, Token};
 use crate::runtime::{Error, Result, Status};
 
-/// The kinds of token. Each names the fields that it uses.
+/// ferry_msgpack_token.kind: nil. Each kind below names the token's fields that it uses.
 pub const FERRY_MSGPACK_NIL: u32 = 0;
 /// `integer` is 0 or 1.
 pub const FERRY_MSGPACK_BOOL: u32 = 1;
@@ -111,7 +111,7 @@ pub unsafe extern "C" fn ferry_msgpack_write(
 }
 
 /// Decodes exactly one value into `*count` tokens, which point into `data`. CORRUPT if it is malformed or nests deeper
-/// than 128 levels. If the tokens do not fit it gives SIZE_MISMATCH, and still sets `*count`, which may be NULL.
+/// than 128 levels. If the tokens do not fit, it gives SIZE_MISMATCH, and still sets `*count`, which may be NULL.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ferry_msgpack_read(
     data: *const c_void,

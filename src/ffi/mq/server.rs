@@ -37,7 +37,8 @@ pub type ferry_mq_handler_fn = Option<
 >;
 
 /// Binds a tcp://, ipc:// or inproc:// URL, on the calling thread. CONFLICT if it is in use. The option `dialect` is
-/// required: 0.4.4, 0.5.7 or plain. There is no encryption or authentication.
+/// required: 0.4.4, 0.5.7 or plain. There is no encryption or authentication, so a TCP address other than loopback
+/// gives INVALID without the option `allow_unauthenticated`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ferry_mq_server_open(
     runtime: *mut ferry_runtime,
