@@ -1,6 +1,6 @@
 //! The bytes of a put, which each store takes as they are or compressed.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
@@ -65,13 +65,13 @@ impl Content {
     }
 }
 
-/// A chunk that fails the read which completes a pass over it, unless that pass fits its checksum. A store sums what it is
-/// given, and would otherwise vouch for damage.
+/// A chunk whose reads fail from the moment that they contradict its checksum or one another. A store would otherwise vouch
+/// for damage.
 struct Checked {
     source: Arc<dyn Source>,
     crc: u32,
-    /// Of the ranges that have been read in this pass, by their starts.
-    sums: Arc<Mutex<BTreeMap<u64, Crc>>>,
+    /// The start, length and checksum of each read so far. Stores read it in parts, more than once, and retry.
+    sums: Arc<Mutex<BTreeSet<(u64, u64, u32)>>>,
     loss: Arc<OnceLock<Error>>,
 }
 
@@ -86,18 +86,62 @@ impl Source for Checked {
         let check = move |frame: Result<bytes::Bytes>| {
             own.update(frame.as_ref().map_err(Error::clone)?);
             if own.len == range.end - range.start {
-                let (mut sums, mut whole) = (sums.lock(), Crc::default());
-                sums.insert(range.start, own);
-                while let Some(next) = sums.get(&whole.len) {
-                    whole = whole.then(*next);
-                }
-                if whole.len == size {
-                    sums.clear();
-                    whole.check(expected)?;
-                }
+                let mut sums = sums.lock();
+                sums.insert((range.start, own.len, own.value));
+                check_agreement(&sums, Crc { value: expected, len: size })?;
             }
             frame
         };
         frames.map(check).inspect_err(move |error| _ = loss.set(error.clone())).boxed()
+    }
+}
+
+/// Each read that starts where the checksum up to there is known gives the checksum up to its end.
+fn check_agreement(reads: &BTreeSet<(u64, u64, u32)>, whole: Crc) -> Result<()> {
+    let mut up_to = BTreeMap::from([(0, Crc::default()), (whole.len, whole)]);
+    for &(start, len, value) in reads {
+        if let Some(through) = up_to.get(&start).map(|before| before.then(Crc { value, len })) {
+            through.check(up_to.entry(through.len).or_insert(through).value)?;
+        }
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    struct Damageable(Mutex<Vec<u8>>);
+
+    impl Source for Damageable {
+        fn size(&self) -> u64 {
+            300
+        }
+
+        fn read(&self, range: Range<u64>) -> ByteStream {
+            bytes::Bytes::from(self.0.lock().clone()).read(range)
+        }
+    }
+
+    /// The checksum's pass, the parts in any order and a retry, with damage before any of them.
+    #[tokio::test]
+    async fn an_upload_cannot_end_with_a_damaged_part() {
+        let reads = [0..300, 100..200, 200..300, 0..100, 100..200];
+        for damaged_before in 0..reads.len() {
+            let (source, mut crc) = (Arc::new(Damageable(vec![7; 300].into())), Crc::default());
+            crc.update(&source.0.lock());
+            let record = Record { crc: Some(crc.value), ..Record::of_size(300) };
+            let content = Content::copy_of(&record, source.clone(), &Arc::default());
+            let read = async |range: &Range<u64>| content.original.read(range.clone()).try_collect::<Vec<_>>().await;
+            let mut failed = None;
+            for (step, range) in reads.iter().enumerate() {
+                source.0.lock()[150] = if step < damaged_before { 7 } else { 8 };
+                if read(range).await.is_err() {
+                    failed = Some(range);
+                    break;
+                }
+            }
+            assert!(read(failed.expect("the damage went unseen")).await.is_err(), "a retry passed");
+        }
     }
 }

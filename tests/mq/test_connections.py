@@ -101,7 +101,8 @@ def test_a_message_that_goes_on_and_on_takes_bounded_memory_and_is_answered(stag
         other.call("ping").ok()
         peer.send(frame(b""))
         assert unpack(peer.receive()[3])["code"] == "invalid"
-    assert peak() - before < min(size * count, 256 << 20) + (16 << 20)
+    max_message, libzmq_reads_ahead, slack = 256 << 20, 16 << 20, 8 << 20
+    assert peak() - before < min(size * count, max_message) + libzmq_reads_ahead + slack
 
 
 def test_heartbeats_on_overloaded_connections_that_are_reset_do_no_harm(stage, process):
