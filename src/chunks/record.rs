@@ -13,7 +13,7 @@ pub struct Record {
     /// Only if the bytes are checked against it as they are read.
     pub crc: Option<u32>,
     /// Of a chunk that was offloaded: its layout, and the checksums of its layers.
-    pub layers: Option<LayerSums>,
+    pub layers: Option<Arc<LayerSums>>,
     /// If it is compressed.
     pub encoding: Option<Encoding>,
     /// From a put that has pinned it in a cache.
@@ -34,7 +34,8 @@ impl Record {
 
     /// From what a store has: the size of its bytes, their checksum if it checks them, and the two texts.
     pub fn from_stored(len: u64, crc: Option<u32>, checksum: Option<&str>, layers: Option<&str>) -> Result<Self> {
-        let record = Self { size: len, crc, layers: layers.and_then(LayerSums::parse_stored), ..Self::default() };
+        let record =
+            Self { size: len, crc, layers: layers.and_then(LayerSums::parse_stored).map(Arc::new), ..Self::default() };
         let Some((stored, fields)) = checksum.and_then(|text| text.split_once(",codec=")) else { return Ok(record) };
         let later = || Status::NotFound.error("it is compressed in a format that this version of Ferry does not know");
         let (value, fields) = Crc::parse_stored(stored)?.zip(fields.strip_prefix("1,")).ok_or_else(later)?;
@@ -54,7 +55,7 @@ impl Record {
     }
 
     pub fn layers_text(&self) -> Option<String> {
-        self.layers.as_ref().and_then(LayerSums::stored)
+        self.layers.as_deref().and_then(LayerSums::stored)
     }
 
     /// The same chunk, as its original bytes.

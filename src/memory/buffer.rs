@@ -9,11 +9,14 @@ use futures_util::{StreamExt, stream};
 use parking_lot::Mutex;
 
 use super::cuda::{DeviceBuffer, DeviceMapping, HostCopy, Regions};
-use super::{ByteStream, Counted, Crc, DataPath, FRAME, Frame, Landing, Memory, Sink, Source, Spans, Writer, copy};
+use super::span_copier::{SHORT_SPAN, SpanCopier};
+use super::{
+    ByteStream, Counted, Crc, DataPath, FRAME, Frame, Landing, Memory, PartSums, Sink, Source, Span, Spans, Writer,
+    copy, pieces,
+};
 use crate::runtime::{Job, Result, Scope, Status, Submit};
 
-/// Spans that are shorter than this are copied by way of a block, so that they share the work of summing them.
-const SHORT_SPAN: u64 = 2048;
+/// How many bytes of short spans make one frame.
 const GATHERED: u64 = 16 << 10;
 
 /// A request's claim on the caller's memory. It is made inside submit, on the caller's thread.
@@ -80,7 +83,8 @@ impl Buffer {
         Some(std::iter::from_fn(move || {
             let next = |most: u64| range.start..range.end.min(range.start + most);
             let span = leased.spans.within(next(FRAME)).next()?;
-            let frame = match span.len < SHORT_SPAN && span.len < range.end - range.start && !leased.may_change() {
+            let frame = match span.len < SHORT_SPAN as u64 && span.len < range.end - range.start && !leased.may_change()
+            {
                 true => leased.gather(next(GATHERED)).into(),
                 false => Frame::of(span, &leased),
             };
@@ -159,25 +163,12 @@ impl LeasedSpans {
 
     /// Writes those of the frame's bytes at `offset` that belong in host spans, and adds those to `crc`.
     pub fn scatter(&self, offset: u64, frame: &Frame, mut crc: Option<&mut Crc>) {
-        let (mut from, mut spans) = (frame.as_ptr(), self.spans.within(offset..offset + frame.len() as u64));
-        // The first may be the end of a long one.
-        let second = self.spans.within(offset..self.spans.size()).nth(1);
-        if !self.spans.has_device() && second.is_some_and(|span| span.len < SHORT_SPAN) && self.job().is_some() {
-            let mut room = 0..0;
-            let spread = |_, mut block: &[u8]| {
-                while !block.is_empty() {
-                    if room.is_empty() {
-                        room = spans.next().map(|span| span.address..span.address + span.len).expect("the frame fits");
-                    }
-                    let piece =
-                        block.split_off(..block.len().min((room.end - room.start) as usize)).unwrap_or_default();
-                    // SAFETY: the piece ends within a span of the caller's host memory, which is valid under the lease.
-                    unsafe { (room.start as *mut u8).copy_from_nonoverlapping(piece.as_ptr(), piece.len()) };
-                    room.start += piece.len() as u64;
-                }
-            };
-            // SAFETY: the frame keeps its memory valid.
-            return unsafe { copy::by_blocks(from, frame.len(), crc, spread) };
+        let (mut from, spans) = (frame.as_ptr(), self.spans.within(offset..offset + frame.len() as u64));
+        let (mut spans, whole) = (spans.peekable(), frame.len() as u64);
+        if !self.spans.has_device() && spans.peek().is_some_and(|first| first.len < whole) {
+            let from = std::iter::once(Span { address: from as u64, len: whole, memory: Memory::Host });
+            // SAFETY: the frame keeps its memory valid, and the lease the spans. A frame that has landed lies in one span.
+            return unsafe { SpanCopier::new(from, spans, self.path.streams).copy(frame.len(), crc) };
         }
         for span in spans {
             let (to, len) = (span.address as *mut u8, span.len as usize);
@@ -223,6 +214,27 @@ impl Sink for Buffer {
             Some(device) => device.writer(left),
             None => Box::new(Scatter { leased: self.leased.clone(), left }),
         }
+    }
+
+    fn copy_now(
+        &self,
+        source: &Buffer,
+        range: Range<u64>,
+        part_size: u64,
+        is_summed: bool,
+    ) -> Option<Result<PartSums>> {
+        if self.regions.is_some() || source.regions.is_some() {
+            return None;
+        }
+        let [from, to] = [source, self].map(|buffer| buffer.leased.spans.within(range.clone()));
+        let mut copier = SpanCopier::new(from, to, self.leased.path.streams);
+        let copy = |part: Range<u64>| {
+            let mut crc = Crc::default();
+            // SAFETY: all are host spans, which are valid under the two leases.
+            unsafe { copier.copy((part.end - part.start) as usize, is_summed.then_some(&mut crc)) };
+            crc
+        };
+        Some(Ok(pieces(range, part_size).map(copy).collect()))
     }
 
     fn as_buffer(&self) -> Option<&Buffer> {

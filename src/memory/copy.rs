@@ -12,7 +12,32 @@ use super::Crc;
 #[cfg(target_arch = "x86_64")]
 const SHORTEST_LOOP: usize = 1024;
 /// It stays in the first-level cache.
-const BLOCK: usize = 8 << 10;
+pub const BLOCK: usize = 8 << 10;
+/// The loops copy two cache lines at a time.
+pub const LINES: usize = 128;
+
+#[repr(align(64))]
+pub struct Room(pub MaybeUninit<[u8; BLOCK]>);
+
+/// Whole `LINES` that go to the start of a cache line. The bytes at `ahead`, which may be anywhere, are prefetched meanwhile.
+#[cfg_attr(not(target_arch = "x86_64"), expect(dead_code))]
+pub struct Run {
+    pub from: *const u8,
+    pub to: *mut u8,
+    pub len: usize,
+    pub ahead: *const u8,
+}
+
+/// Copies at least one run, and adds them to a checksum.
+pub type SummingLoop = unsafe fn(&[Run], &mut Crc);
+
+/// The fastest that this processor has.
+pub fn summing_loop(_streams: bool) -> Option<SummingLoop> {
+    cfg_select! {
+        target_arch = "x86_64" => x86::summing_loops(_streams).next(),
+        _ => None,
+    }
+}
 
 /// Copies `len` bytes, and adds them to `crc`. Other threads are sure to see them only after `fence`, which must be
 /// called on this same thread.
@@ -31,18 +56,23 @@ pub unsafe fn to_cold(from: *const u8, to: *mut u8, len: usize, mut crc: Option<
         }
     };
     #[cfg(target_arch = "x86_64")]
-    if let Some(store_summed) = x86::summing_loops(streams).next().filter(|_| len >= SHORTEST_LOOP) {
-        let head = to.align_offset(64);
-        let (blocks, tail) = ((len - head) / x86::BLOCK, (len - head) % x86::BLOCK);
-        copy(0, head, crc.as_deref_mut());
-        // SAFETY: the instructions are present, and the blocks land on whole cache lines within `to`.
+    if let Some(store_summed) = summing_loop(streams).filter(|_| len >= SHORTEST_LOOP) {
+        let (head, mut first) = (to.align_offset(64), [0; 64]);
+        let (middle, tail) = ((len - head) / LINES * LINES, (len - head) % LINES);
+        // SAFETY: the instructions are present, and the middle is whole cache lines within `to`.
         unsafe {
-            let (from, to) = (from.add(head), to.add(head));
+            // The lines at the ends must be read before they are written, which can go on during the loop.
+            [0, head + middle, len - 1].iter().for_each(|at| x86::prefetch(to.add(*at)));
+            opaque(from, first.as_mut_ptr(), head);
+            crc.iter_mut().for_each(|crc| crc.update(&first[..head]));
+            let run =
+                Run { from: from.add(head), to: to.add(head), len: middle, ahead: from.wrapping_add(x86::PREFETCH) };
             match (&mut crc, streams) {
-                (Some(crc), _) => store_summed(from, to, blocks, crc),
-                (None, true) => x86::store::<true>(from, to, blocks),
-                (None, false) => x86::store::<false>(from, to, blocks),
+                (Some(crc), _) => store_summed(&[run], crc),
+                (None, true) => x86::store::<true>(run),
+                (None, false) => x86::store::<false>(run),
             }
+            opaque(first.as_ptr(), to, head);
         }
         return copy(len - tail, tail, crc);
     }
@@ -54,15 +84,12 @@ pub unsafe fn to_cold(from: *const u8, to: *mut u8, len: usize, mut crc: Option<
 /// # Safety
 /// `from` must be valid for `len` bytes.
 pub unsafe fn by_blocks(from: *const u8, len: usize, mut crc: Option<&mut Crc>, mut take: impl FnMut(usize, &[u8])) {
-    #[repr(align(64))]
-    struct Room(MaybeUninit<[u8; BLOCK]>);
     let mut room = Room(MaybeUninit::uninit());
     for at in (0..len).step_by(BLOCK) {
         let (own, len) = (room.0.as_mut_ptr().cast::<u8>(), BLOCK.min(len - at));
         // SAFETY: the block lies within `from`, and the slice within what has been copied.
         let block = unsafe {
-            #[cfg(target_arch = "x86_64")]
-            if len == BLOCK && x86::summing_loops(false).next().is_some() {
+            if len == BLOCK && summing_loop(false).is_some() {
                 to_cold(from.add(at), own, len, crc.as_deref_mut(), false);
                 take(at, std::slice::from_raw_parts(own, len));
                 continue;
@@ -75,7 +102,7 @@ pub unsafe fn by_blocks(from: *const u8, len: usize, mut crc: Option<&mut Crc>, 
     }
 }
 
-unsafe fn opaque(from: *const u8, to: *mut u8, len: usize) {
+pub unsafe fn opaque(from: *const u8, to: *mut u8, len: usize) {
     if len == 0 {
         return;
     }
@@ -104,15 +131,18 @@ mod x86 {
     use std::arch::x86_64::*;
     use std::mem::transmute;
 
-    use super::Crc;
+    use super::{Crc, LINES, Run, SummingLoop};
 
-    /// Two cache lines.
-    pub const BLOCK: usize = 128;
-    type Block = [u8; BLOCK];
-    type SummingLoop = unsafe fn(*const u8, *mut u8, usize, &mut Crc);
+    type Block = [u8; LINES];
 
     /// How far ahead of the copy its source is fetched.
-    const PREFETCH: usize = 1024;
+    pub const PREFETCH: usize = 1024;
+
+    #[inline(always)]
+    pub fn prefetch(address: *const u8) {
+        // SAFETY: every x86-64 processor has SSE, and a prefetch never faults.
+        unsafe { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
+    }
 
     /// Copies one vector to an aligned place, and gives it.
     macro_rules! copy_vector {
@@ -127,14 +157,12 @@ mod x86 {
         }};
     }
 
-    /// `to` must be aligned to a cache line, and both valid for all the blocks.
     #[target_feature(enable = "avx2")]
-    pub unsafe fn store<const STREAMS: bool>(from: *const u8, to: *mut u8, blocks: usize) {
-        for block in 0..blocks {
-            for line in [0, 64] {
-                _mm_prefetch::<_MM_HINT_T0>(from.wrapping_add(block * BLOCK + PREFETCH + line).cast());
-            }
-            for at in [0, 32, 64, 96].map(|at| block * BLOCK + at) {
+    pub unsafe fn store<const STREAMS: bool>(Run { from, to, len, ahead }: Run) {
+        for start in (0..len).step_by(LINES) {
+            prefetch(ahead.wrapping_add(start));
+            prefetch(ahead.wrapping_add(start + 64));
+            for at in (0..4).map(|vector| start + 32 * vector) {
                 // SAFETY: the caller's promise.
                 let _: __m256i = unsafe { copy_vector!(ymm_reg, from.add(at), to.add(at)) };
             }
@@ -146,7 +174,7 @@ mod x86 {
     macro_rules! summing_loop {
         ($name:ident, $features:literal, $vector:ty, $multiply:ident, $xor:ident, $register:ident) => {
             #[target_feature(enable = $features)]
-            unsafe fn $name<const STREAMS: bool>(from: *const u8, to: *mut u8, blocks: usize, crc: &mut Crc) {
+            unsafe fn $name<const STREAMS: bool>(runs: &[Run], crc: &mut Crc) {
                 type Vectors = [$vector; size_of::<Block>() / size_of::<$vector>()];
                 // SAFETY: any bytes are valid vectors, and any vectors valid bytes. The rest is the caller's promise.
                 unsafe {
@@ -156,20 +184,24 @@ mod x86 {
                     first[0] = !crc.value;
                     let mut carried = transmute::<[u32; 32], Vectors>(first);
                     let mut folded = carried;
-                    for start in (0..blocks).map(|block| block * BLOCK) {
-                        for line in [0, 64] {
-                            _mm_prefetch::<_MM_HINT_T0>(from.wrapping_add(start + PREFETCH + line).cast());
+                    for &Run { from, to, len, ahead } in runs {
+                        for start in (0..len).step_by(LINES) {
+                            prefetch(ahead.wrapping_add(start));
+                            prefetch(ahead.wrapping_add(start + 64));
+                            for at in 0..folded.len() {
+                                let offset = start + at * size_of::<$vector>();
+                                let vector: $vector = copy_vector!($register, from.add(offset), to.add(offset));
+                                folded[at] = $xor(carried[at], vector);
+                                carried[at] = $xor(
+                                    $multiply::<0x00>(folded[at], factors),
+                                    $multiply::<0x11>(folded[at], factors),
+                                );
+                            }
                         }
-                        for at in 0..folded.len() {
-                            let offset = start + at * size_of::<$vector>();
-                            let vector: $vector = copy_vector!($register, from.add(offset), to.add(offset));
-                            folded[at] = $xor(carried[at], vector);
-                            carried[at] =
-                                $xor($multiply::<0x00>(folded[at], factors), $multiply::<0x11>(folded[at], factors));
-                        }
+                        crc.len += len as u64;
                     }
                     // The earlier value is in `folded` already, so this starts from a register of zeros.
-                    *crc = Crc { value: !0, len: crc.len + ((blocks - 1) * BLOCK) as u64 };
+                    *crc = Crc { value: !0, len: crc.len - LINES as u64 };
                     crc.update(&transmute::<Vectors, Block>(folded));
                 }
             }
@@ -224,8 +256,10 @@ mod tests {
         let blocks: [[u8; 128]; 9] = std::array::from_fn(|_| std::array::from_fn(|_| random.u8(..)));
         for store_summed in [false, true].into_iter().flat_map(super::x86::summing_loops) {
             let (mut room, mut crc) = (Room([[0; 128]; 9]), Crc::of_bytes(b"head"));
+            let (from, to) = (blocks.as_ptr().cast::<u8>(), room.0.as_mut_ptr().cast::<u8>());
+            let run = |at, len| super::Run { from: from.wrapping_add(at), to: to.wrapping_add(at), len, ahead: from };
             // SAFETY: the room is aligned, and as large as the blocks.
-            unsafe { store_summed(blocks.as_ptr().cast(), room.0.as_mut_ptr().cast(), 9, &mut crc) };
+            unsafe { store_summed(&[run(0, 256), run(256, 896)], &mut crc) };
             super::fence();
             assert!(room.0 == blocks && crc == Crc::of_bytes(&[b"head", blocks.as_flattened()].concat()));
         }

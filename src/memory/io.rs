@@ -6,6 +6,7 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use futures_util::stream::{self, BoxStream};
 use futures_util::{Stream, StreamExt, TryStreamExt};
+use smallvec::SmallVec;
 
 use super::{Buffer, Crc, Frame, Landing};
 use crate::runtime::Result;
@@ -15,6 +16,8 @@ use crate::runtime::units::MIB;
 pub const FRAME: u64 = 256 << 10;
 
 pub type ByteStream = BoxStream<'static, Result<Bytes>>;
+/// The checksum of each part of a range.
+pub type PartSums = SmallVec<[Crc; 1]>;
 
 /// Bytes that keep `guard`, such as a budget's permit, for as long as anything has them.
 pub fn guarded_bytes(bytes: impl AsRef<[u8]> + Send + 'static, guard: impl Send + 'static) -> Bytes {
@@ -43,6 +46,11 @@ pub trait Source: Send + Sync {
 /// A place for bytes. Writers of ranges that do not overlap may run at once.
 pub trait Sink: Send + Sync {
     fn writer(&self, range: Range<u64>) -> Box<dyn Writer>;
+
+    /// `pipe_parts`, if it takes nothing but a copy in host memory. A writer costs as much as copying some kilobytes.
+    fn copy_now(&self, _: &Buffer, _range: Range<u64>, _part_size: u64, _is_summed: bool) -> Option<Result<PartSums>> {
+        None
+    }
 
     /// The spans that its writers fill, at the same offsets, if they do nothing else.
     fn as_buffer(&self) -> Option<&Buffer> {
@@ -106,6 +114,25 @@ pub async fn pipe(source: &dyn Source, sink: &dyn Sink, mut range: Range<u64>, i
         None => pump(source.read(range.clone()), sink, range, sum).await?,
     }
     Ok(crc)
+}
+
+/// `pipe` for each part of `range`.
+pub async fn pipe_parts(
+    source: &dyn Source,
+    sink: &dyn Sink,
+    range: Range<u64>,
+    part_size: u64,
+    is_summed: bool,
+) -> Result<PartSums> {
+    let short = source.as_buffer().filter(|_| range.end - range.start <= FRAME);
+    if let Some(copied) = short.and_then(|source| sink.copy_now(source, range.clone(), part_size, is_summed)) {
+        return copied;
+    }
+    let mut crcs = PartSums::new();
+    for part in pieces(range, part_size) {
+        crcs.push(Box::pin(pipe(source, sink, part, is_summed)).await?);
+    }
+    Ok(crcs)
 }
 
 /// Writes the frames to `range` of `sink`.

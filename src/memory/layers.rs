@@ -1,7 +1,6 @@
 //! A chunk as LMCache orders it: every layer's K, and then every layer's V. Each is a slice, and all are one size.
 
 use std::fmt;
-use std::ops::Range;
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
@@ -78,11 +77,6 @@ impl Layering {
     pub fn slice_len(self, size: u64) -> Option<u64> {
         let slices = (self.planes * self.layers) as u64;
         (size > 0 && size.is_multiple_of(slices)).then(|| size / slices)
-    }
-
-    pub fn slice(self, slice_len: u64, plane: usize, layer: usize) -> Range<u64> {
-        let start = (plane * self.layers + layer) as u64 * slice_len;
-        start..start + slice_len
     }
 
     /// From the checksums of the slices, in order: that of the whole, and those of the layers.

@@ -11,6 +11,7 @@ mod frame;
 mod io;
 mod landing;
 mod layers;
+mod span_copier;
 mod spans;
 mod vec_sink;
 
@@ -20,7 +21,9 @@ pub use self::counted::Counted;
 pub use self::cuda::{Arena, HostCopy};
 pub use self::data_path::DataPath;
 pub use self::frame::Frame;
-pub use self::io::{ByteStream, FRAME, Sink, Source, Writer, YieldBudget, guarded_bytes, pieces, pipe};
+pub use self::io::{
+    ByteStream, FRAME, PartSums, Sink, Source, Writer, YieldBudget, guarded_bytes, pieces, pipe, pipe_parts,
+};
 pub use self::landing::Landing;
 pub use self::layers::{Dtype, LayerSums, Layering, SliceLayout, SliceSums};
 pub use self::spans::{Memory, Span, Spans};

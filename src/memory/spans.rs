@@ -1,6 +1,9 @@
 //! A checked list of spans, seen as one run of bytes.
 
 use std::ops::Range;
+use std::sync::Arc;
+
+use smallvec::SmallVec;
 
 use crate::runtime::codes::{FERRY_MEMORY_CUDA, FERRY_MEMORY_HOST};
 use crate::runtime::{Error, Result};
@@ -24,7 +27,9 @@ pub struct Span {
 #[derive(Default)]
 pub struct Spans {
     /// Each with the offset of its first byte. None is empty, and neighbours in memory are merged.
-    runs: Vec<(u64, Span)>,
+    runs: SmallVec<[(u64, Span); 1]>,
+    /// If the runs are repeated: a base address for each time, the first of which they are listed for.
+    bases: Option<Arc<[u64]>>,
     size: u64,
     has_device: bool,
 }
@@ -60,8 +65,20 @@ impl Spans {
         Ok(())
     }
 
+    /// The same spans at each base in turn, as a paged cache has them in each layer. These are at the first.
+    ///
+    /// # Safety
+    /// As for `push`, of all of them.
+    pub unsafe fn at_each(self, bases: Arc<[u64]>) -> Self {
+        Self { bases: Some(bases), ..self }
+    }
+
+    fn bases(&self) -> &[u64] {
+        self.bases.as_deref().unwrap_or(&[0])
+    }
+
     pub fn size(&self) -> u64 {
-        self.size
+        self.size * self.bases().len() as u64
     }
 
     pub(super) fn has_device(&self) -> bool {
@@ -69,15 +86,26 @@ impl Spans {
     }
 
     /// The memory behind `range`, in order. Nothing past the end is ever given out.
-    pub fn within(&self, range: Range<u64>) -> impl Iterator<Item = Span> {
-        let first = self.runs.partition_point(|(offset, span)| offset + span.len <= range.start);
-        self.runs[first..].iter().map_while(move |(offset, span)| {
-            let (start, end) = (range.start.max(*offset), range.end.min(offset + span.len));
-            (start < end).then(|| Span {
-                address: span.address + (start - offset),
-                len: end - start,
-                memory: span.memory,
-            })
+    pub fn within(&self, range: Range<u64>) -> impl Iterator<Item = Span> + Clone {
+        let (runs, bases, mut left) =
+            (&self.runs[..], self.bases(), range.end.min(self.size()).saturating_sub(range.start));
+        let (mut base, start) = ((range.start / self.size.max(1)) as usize, range.start % self.size.max(1));
+        let mut run = runs.partition_point(|(offset, span)| offset + span.len <= start);
+        let mut skipped = runs.get(run).map_or(0, |(offset, _)| start - offset);
+        std::iter::from_fn(move || {
+            let mut merged = None::<Span>;
+            while left > 0 {
+                let Span { address, len, memory } = runs[run].1;
+                let (address, len) = (address - bases[0] + bases[base] + skipped, left.min(len - skipped));
+                match &mut merged {
+                    None => merged = Some(Span { address, len, memory }),
+                    Some(last) if last.memory == memory && last.address + last.len == address => last.len += len,
+                    Some(_) => break,
+                }
+                (left, skipped) = (left - len, 0);
+                (base, run) = if run + 1 == runs.len() { (base + 1, 0) } else { (base, run + 1) };
+            }
+            merged
         })
     }
 }
@@ -97,6 +125,12 @@ mod tests {
                 unsafe { spans.push(address, len, FERRY_MEMORY_HOST) }.unwrap();
                 model.extend(address..address + len);
                 next = address + len;
+            }
+            if random.bool() {
+                let bases: Vec<_> = [0].into_iter().chain((0..3).map(|_| random.u64(..3) * (next - 1))).collect();
+                model = bases.iter().flat_map(|base| model.iter().map(move |address| base + address)).collect();
+                // SAFETY: as above.
+                spans = unsafe { spans.at_each(bases.into()) };
             }
             let start = random.usize(..=model.len());
             let end = random.usize(start..model.len() + 5);

@@ -45,7 +45,7 @@ pub use self::upload::KeyHold;
 use self::waiter::Waiter;
 use super::{Batch, Checks, ChunkStore, Claim, Content, Destination, Item, Lookup, Medium, PutMode, Record, Results};
 use crate::disk::Disk;
-use crate::memory::{self, Buffer, Crc, DataPath, FRAME, Sink, Source, Spans, pieces};
+use crate::memory::{Buffer, DataPath, FRAME, PartSums, Sink, Source, Spans, pieces, pipe_parts};
 use crate::runtime::codes::{FERRY_FLAG_PREFIX, FERRY_MEMORY_HOST};
 use crate::runtime::units::{MIB, format_size};
 use crate::runtime::{Error, Job, Options, PrioritySemaphore, Result, Scope, Status, in_parallel};
@@ -75,13 +75,8 @@ pub struct Cache {
     stamps: Mutex<LruCache<(u64, u64), Stamps>>,
 }
 
-/// Keeps a cache's file mapped.
-enum Keeper {
-    /// A put may take the pages meanwhile.
-    OfFile(Arc<dyn Send + Sync>),
-    /// A reservation or an upload, whose pages nobody else writes.
-    OfPages(Arc<dyn Send + Sync>),
-}
+/// Keeps a cache's file mapped, and a put's or an upload's pages its own.
+type Keeper = Arc<dyn Send + Sync>;
 
 impl Cache {
     /// `path` is all that follows `cache://`.
@@ -170,10 +165,8 @@ impl Cache {
             unsafe { spans.push(arena + u64::from(run.first) * PAGE, len, FERRY_MEMORY_HOST) }
                 .expect("the arena is in range");
         }
-        Some(Arc::new(match keeper {
-            Keeper::OfFile(keeper) => Buffer::kept_by(keeper, spans, self.path, true),
-            Keeper::OfPages(keeper) => Buffer::kept_by(keeper, spans, self.path, false),
-        }))
+        // Even a pinned chunk can be damaged between its checksum and a socket, so frames are copies.
+        Some(Arc::new(Buffer::kept_by(keeper, spans, self.path, true)))
     }
 
     fn on_disk(&self, file: &Arc<CacheFile>, runs: &[Run], size: u64) -> DiskChunk {
@@ -190,7 +183,7 @@ impl Cache {
 
     fn sink(&self, reservation: &Arc<Reservation>, runs: &[Run], size: u64, must_not_wait: bool) -> Arc<dyn Sink> {
         let (file, backlog) = (&reservation.file, must_not_wait.then(|| self.scope.runtime().memory.clone()));
-        match self.in_ram(file, Keeper::OfPages(reservation.clone()), runs, size) {
+        match self.in_ram(file, reservation.clone(), runs, size) {
             Some(buffer) => buffer,
             None => Arc::new(DiskChunk {
                 _reservation: Some(reservation.clone()),
@@ -209,30 +202,27 @@ impl Cache {
         part_size: u64,
         is_summed: bool,
         job: &Job,
-    ) -> Result<Vec<Crc>> {
-        let (parts, priority) = (pieces(0..source.size(), part_size), job.priority());
-        // It is not worth a task for each part.
-        if file.is_ram && source.size() <= FRAME {
-            let mut crcs = Vec::with_capacity(parts.len());
-            for part in parts {
-                crcs.push(memory::pipe(&**source, &**sink, part, is_summed).await?);
-            }
-            return Ok(crcs);
+    ) -> Result<PartSums> {
+        // In RAM, small parts are not worth a task each.
+        let step = if file.is_ram { (FRAME / part_size).max(1) * part_size } else { part_size };
+        if file.is_ram && source.size() <= step {
+            return pipe_parts(&**source, &**sink, 0..source.size(), part_size, is_summed).await;
         }
-        let mut crcs = vec![Crc::default(); parts.len()];
-        let work = parts.enumerate().map(|(index, part)| {
+        let (steps, priority) = (pieces(0..source.size(), step), job.priority());
+        let mut crcs = vec![PartSums::new(); steps.len()];
+        let work = steps.enumerate().map(|(index, step)| {
             let (source, sink, queue) = (source.clone(), sink.clone(), (!file.is_ram).then(|| self.disk_queue.clone()));
             async move {
-                let segments = (part.end - part.start).div_ceil(SEGMENT).min(DEPTH as u64);
+                let segments = (step.end - step.start).div_ceil(SEGMENT).min(DEPTH as u64);
                 let _turn = match &queue {
                     Some(queue) => Some(queue.acquire(priority, segments).await),
                     None => None,
                 };
-                Ok((index, memory::pipe(&*source, &*sink, part, is_summed).await?))
+                Ok((index, pipe_parts(&*source, &*sink, step, part_size, is_summed).await?))
             }
         });
-        in_parallel(self.tasks(file), work, |(index, crc)| crcs[index] = crc).await?;
-        Ok(crcs)
+        Box::pin(in_parallel(self.tasks(file), work, |(index, own)| crcs[index] = own)).await?;
+        Ok(crcs.into_iter().flatten().collect())
     }
 
     /// Frees the entries that `unlink` gives, or leaves that to the next put if the lock is not free.
@@ -376,11 +366,7 @@ impl ChunkStore for Cache {
             .map(|figure| figure.to_string());
         let medium = ("medium", if file.is_ram { "ram" } else { "disk" }.to_owned());
         *self.facts.lock() = [medium].into_iter().chain(names.into_iter().zip(figures)).collect();
-        self.source(&file, Keeper::OfFile(file.clone()), &[Run { first: 0, len: 1 }], 1)
-            .read(0..1)
-            .try_next()
-            .await
-            .map(drop)
+        self.source(&file, file.clone(), &[Run { first: 0, len: 1 }], 1).read(0..1).try_next().await.map(drop)
     }
 
     fn facts(&self) -> Facts {

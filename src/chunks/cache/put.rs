@@ -118,7 +118,7 @@ impl Put {
         let sink = cache.sink(&reservation, &pages, source.size(), false);
         let crcs = cache.copy(file, source, &sink, slice_len.unwrap_or(PART), is_raw, job).await?;
         match layering.filter(|_| slice_len.is_some()).map(|layering| layering.sum_up(&crcs)) {
-            Some((whole, layers)) => (record.crc, record.layers) = (Some(whole.value), Some(layers)),
+            Some((whole, layers)) => (record.crc, record.layers) = (Some(whole.value), Some(layers.into())),
             None if is_raw => record.crc = Some(crcs.into_iter().fold(Crc::default(), Crc::then).value),
             None => {}
         }

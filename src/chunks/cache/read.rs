@@ -11,9 +11,9 @@ use parking_lot::Mutex;
 use super::file::CacheFile;
 use super::format::GETS;
 use super::index::{Entry, KeyHash, Stamps, Use};
-use super::{Cache, Keeper, PART, missing};
+use super::{Cache, PART, missing};
 use crate::chunks::{Answer, Batch, Destination, IsIntact, Item, Record, Reporter, codec, in_groups};
-use crate::memory::{Crc, FRAME, LayerSums, Layering, Sink, Source, pieces, pipe};
+use crate::memory::{Crc, FRAME, LayerSums, Layering, Sink, Source, pieces, pipe_parts};
 use crate::runtime::units::MIB;
 use crate::runtime::{Job, Result, Status};
 
@@ -85,20 +85,26 @@ impl Cache {
         };
         // Layer 0 of every chunk, then layer 1, and so on, so that an engine can start at once.
         if let Some(layering) = items.first().and_then(|item| item.data.layering()).filter(|_| is_ram) {
-            let (get, layer_bytes) = (new(), items[0].data.room() / layering.layers as u64);
-            let step = if items[0].data.is_on_device() { DEVICE_STEP * layering.planes as u64 } else { FRAME };
+            let (get, layer_bytes) = (new(), (items[0].data.room() / layering.layers as u64).max(1));
+            let (step, widest) = match items[0].data.is_on_device() {
+                true => (DEVICE_STEP * layering.planes as u64, 1),
+                false => (FRAME, (FRAME / layer_bytes).max(1) as usize),
+            };
             let chunks = get.find_all(items, layering, &reporter).await;
-            let steps = pieces(0..(chunks.len() * layering.layers) as u64, step.div_ceil(layer_bytes.max(1)));
-            let shared = Arc::new((get, chunks));
-            let copy = move |steps: Range<u64>| {
+            let steps = bands(layering.layers, widest).flat_map(|band| {
+                let some = pieces(0..chunks.len() as u64, step.div_ceil(layer_bytes * band.len() as u64));
+                some.map(move |some| (band.clone(), some.start as usize..some.end as usize))
+            });
+            let (steps, shared) = (steps.collect::<Vec<_>>().into_iter(), Arc::new((get, chunks)));
+            let copy = move |(band, some): (Range<usize>, Range<usize>)| {
                 let shared = shared.clone();
                 async move {
                     let (get, chunks) = &*shared;
-                    let copy = |step| async move {
-                        let (chunk, layer) = (&chunks[step as usize % chunks.len()], step as usize / chunks.len());
-                        Some(get.answer(&chunk.item, get.copy_layer(chunk, layering, layer).await?))
+                    let copy = |chunk| {
+                        let copied = get.copy_layers(chunk, layering, band.clone());
+                        copied.map(|result| Some(get.answer(&chunk.item, result?)))
                     };
-                    join_all(steps.map(copy)).await.into_iter().flatten().collect()
+                    join_all(chunks[some].iter().map(copy)).await.into_iter().flatten().collect()
                 }
             };
             return reporter.share_out(tasks, steps, copy).await;
@@ -118,6 +124,13 @@ impl Cache {
         };
         reporter.share_out(tasks, groups.into_iter(), copy).await
     }
+}
+
+/// The layers that are copied together. Each visit to a chunk has a price, so after the first layers, which an engine is
+/// waiting for, the bands of small ones double.
+fn bands(layers: usize, widest: usize) -> impl Iterator<Item = Range<usize>> {
+    let next = move |last: &Range<usize>| Some(last.end..layers.min(last.end + last.end.min(widest)));
+    std::iter::successors(Some(0..1), next).take_while(|band| !band.is_empty())
 }
 
 impl Get {
@@ -196,10 +209,8 @@ impl Get {
             Ok(found) => found,
             Err(error) => return self.discard(entry).await.and(Err(error)),
         };
-        let (stored, crc) = (
-            cache.source(file, Keeper::OfFile(self.clone()), &pages, entry.record.size),
-            record.crc.unwrap_or_default(),
-        );
+        let (stored, crc) =
+            (cache.source(file, self.clone(), &pages, entry.record.size), record.crc.unwrap_or_default());
         let encoded = record.encoding.map(|encoding| (stored.clone(), encoding.stored.value));
         record.crc.take_if(|_| !cache.checks.verify);
         // From a disk, the bytes that are summed are a copy.
@@ -237,14 +248,16 @@ impl Get {
         Err(Status::Conflict.error("it kept changing while it was being read"))
     }
 
-    /// Gives the chunk's result, if this layer decides it.
-    async fn copy_layer(&self, chunk: &Layered, layering: Layering, layer: usize) -> Option<Result<Record>> {
+    /// Gives the chunk's result, if these layers decide it.
+    async fn copy_layers(&self, chunk: &Layered, layering: Layering, band: Range<usize>) -> Option<Result<Record>> {
         let Layered { found, progress, .. } = chunk;
         let slice_len = layering.slice_len(progress.lock().as_ref()?.0.size).expect("its destination has accepted it");
         let mut failure = None;
         for plane in 0..layering.planes {
-            match pipe(&*found.source, &*found.sink, layering.slice(slice_len, plane, layer), true).await {
-                Ok(crc) => progress.lock().as_mut()?.1[plane * layering.layers + layer] = crc,
+            let first = plane * layering.layers + band.start;
+            let range = first as u64 * slice_len..(first + band.len()) as u64 * slice_len;
+            match pipe_parts(&*found.source, &*found.sink, range, slice_len, true).await {
+                Ok(crcs) => progress.lock().as_mut()?.1[first..][..band.len()].copy_from_slice(&crcs),
                 Err(error) => {
                     failure = Some(error);
                     break;
@@ -252,7 +265,7 @@ impl Get {
             }
         }
         let (record, slices, _) = progress.lock().take_if(|(.., left)| {
-            *left -= 1;
+            *left -= band.len();
             *left == 0 || failure.is_some()
         })?;
         let changed = || Status::Conflict.error("it was evicted or replaced while it was being read");

@@ -3,10 +3,10 @@
 
 use std::sync::{Arc, OnceLock};
 
+use super::Cache;
 use super::file::CacheFile;
 use super::index::{Entry, IndexWriter, KeyHash, Pin};
 use super::key_lock::{KeyLock, Purpose};
-use super::{Cache, Keeper};
 use crate::chunks::{Content, Record};
 use crate::runtime::{Error, Result, Status};
 
@@ -133,11 +133,8 @@ impl Cache {
         let (found, loss) = (file.read_index(look).await?, Arc::new(OnceLock::new()));
         let found = found.inspect_err(|()| _ = loss.set(Status::Corrupt.error("its entry in the index is damaged")));
         let chunk = found.unwrap_or_default().map(|(runs, record)| {
-            let content = Content::copy_of(
-                &record,
-                self.source(&file, Keeper::OfPages(lock.clone()), &runs, record.stored_size()),
-                &loss,
-            );
+            let content =
+                Content::copy_of(&record, self.source(&file, lock.clone(), &runs, record.stored_size()), &loss);
             (record, content)
         });
         Ok(Upload { cache: self.clone(), lock, pins: pins.into_iter().map(|(pin, _)| pin).collect(), chunk, loss })

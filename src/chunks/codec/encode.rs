@@ -55,7 +55,7 @@ pub async fn encode(original: Arc<dyn Source>, layering: Option<Layering>) -> Re
     let front = Bytes::from(table.to_bytes());
     let stored = Crc::of_bytes(&front).then(segments);
     let encoding = Some(Encoding { stored, original_crc: crc.value });
-    let record = Record { size, crc: Some(crc.value), layers, encoding, pin: None };
+    let record = Record { size, crc: Some(crc.value), layers: layers.map(Arc::new), encoding, pin: None };
     let source: Arc<dyn Source> = Arc::new(Encoded { original, table, front, _host_copy });
     Ok((stored.len < size - size / 32).then_some((record, source)))
 }

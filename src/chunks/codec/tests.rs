@@ -27,7 +27,7 @@ async fn some_chunk(random: &mut Rng) -> (Bytes, Record, Arc<dyn Source>) {
     let original = Bytes::from(original);
     let (record, stored) = encode(Arc::new(original.clone()), layering).await.unwrap().expect("it compresses");
     let (crc, layers) = LayerSums::of(&original, layering).await.unwrap();
-    assert_eq!((record.crc, &record.layers), (Some(crc.value), &layers));
+    assert_eq!((record.crc, record.layers.as_deref()), (Some(crc.value), layers.as_ref()));
     (original, record, stored)
 }
 

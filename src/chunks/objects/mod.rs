@@ -108,7 +108,7 @@ impl Objects {
         if let Some(known) = (lookup != Lookup::Fresh).then(|| self.sizes.get(&key)).flatten() {
             let missing = || Status::NotFound.error(format!("stat {}: it was missing a moment ago", object.url()));
             let (size, layering) = known.ok_or_else(missing)?;
-            let layers = layering.map(|layering| LayerSums { layering, crcs: vec![] });
+            let layers = layering.map(|layering| LayerSums { layering, crcs: vec![] }.into());
             return Ok(Record { layers, ..Record::of_size(size) });
         }
         let asked = Instant::now();

@@ -1,5 +1,7 @@
 //! An engine's paged KV cache, and where a prompt's chunks are in it.
 
+use std::sync::Arc;
+
 use crate::chunks::Record;
 use crate::memory::{Dtype, Layering, SliceLayout, Spans};
 use crate::runtime::codes::FERRY_MEMORY_CUDA;
@@ -14,7 +16,7 @@ pub struct Layout {
     pub layering: Layering,
     pub dtype: Option<Dtype>,
     /// Of block 0, by plane and then by layer.
-    pub bases: Vec<u64>,
+    pub bases: Arc<[u64]>,
     pub block_count: u64,
     pub block_tokens: u64,
     pub chunk_tokens: u64,
@@ -162,7 +164,7 @@ impl Prompt {
     /// Where two blocks share memory, a restore would write over one after it has been announced. An offload would
     /// store garbage, such as the null block that a sliding window leaves in a table.
     pub fn check_distinct(&self) -> Result<()> {
-        let (mut blocks, mut bases) = (self.blocks[self.skipped..].to_vec(), self.layout.bases.clone());
+        let (mut blocks, mut bases) = (self.blocks[self.skipped..].to_vec(), self.layout.bases.to_vec());
         blocks.sort_unstable();
         if let Some(pair) = blocks.windows(2).find(|pair| pair[0] == pair[1]) {
             return Err(Error::invalid(format!("block {} is in the block table twice", pair[0])));
@@ -230,14 +232,14 @@ impl Prompt {
 
     /// Only after `bounds` has succeeded.
     pub fn spans(&self, chunk: usize) -> Spans {
-        let (mut spans, Layout { memory, block_stride, .. }) = (Spans::default(), &self.layout);
-        for base in &self.layout.bases {
+        let (mut spans, Layout { memory, block_stride, bases, .. }) = (Spans::default(), &self.layout);
+        // SAFETY: promised to `new`.
+        unsafe {
             for block in &self.blocks[chunk * self.blocks_per_chunk..][..self.blocks_per_chunk] {
-                // SAFETY: promised to `new`.
-                unsafe { spans.push(base + u64::from(*block) * block_stride, self.block_bytes, *memory) }
-                    .expect("it is within the bounds");
+                let address = bases[0] + u64::from(*block) * block_stride;
+                spans.push(address, self.block_bytes, *memory).expect("it is within the bounds");
             }
+            spans.at_each(bases.clone())
         }
-        spans
     }
 }

@@ -12,7 +12,8 @@ use tokio::sync::Notify;
 
 use super::Prompt;
 use super::announce::Announcer;
-use crate::memory::{Buffer, Layering, ReadyBuffers, Shift, Sink, Writer};
+use crate::memory::{Buffer, Layering, ReadyBuffers, Shift};
+use crate::runtime::{Result, Status};
 
 #[derive(Default)]
 struct State {
@@ -35,7 +36,7 @@ pub struct Restore {
     pub shift: Shift,
     announcer: Arc<Announcer>,
     ready: OnceLock<ReadyBuffers>,
-    /// By chunk. One has thousands of spans, which are listed only when its first byte comes.
+    /// By chunk, made when its first byte comes.
     buffers: Vec<OnceLock<Buffer>>,
     state: Mutex<State>,
     /// No writer is made for this chunk or a later one.
@@ -69,13 +70,13 @@ impl Restore {
         let _ = self.ready.set(buffers);
     }
 
-    /// `None` if the chunk has been given up.
-    pub fn writer(&self, chunk: usize, range: std::ops::Range<u64>) -> Option<Box<dyn Writer>> {
+    /// A lease on a chunk's blocks, unless it has been given up.
+    pub fn buffer(&self, chunk: usize) -> Option<Buffer> {
         let is_wanted = || chunk < self.first_failure.load(SeqCst);
         let ready = self.ready.get().filter(|_| is_wanted())?;
         let buffer = self.buffers[chunk].get_or_init(|| ready.buffer(self.prompt.spans(chunk)));
         let _not_settling = self.state.lock();
-        is_wanted().then(|| buffer.writer(range))
+        is_wanted().then(|| buffer.clone())
     }
 
     /// Waits until a chunk has no writer and no GPU copy.
@@ -95,11 +96,25 @@ impl Restore {
         !self.state.lock().verified[chunk].is_empty()
     }
 
-    pub fn mark_verified(&self, chunk: usize, layer: usize, crc: u32) {
+    /// Takes the layers that an attempt has put in place: each with its checksum, and whether that is the stored one.
+    pub fn verify(&self, chunk: usize, layers: impl Iterator<Item = (usize, u32, bool)>) -> Result<()> {
+        let mut differing = None;
         self.update(|state| {
-            state.verified[chunk].resize(self.layering.layers, None);
-            state.verified[chunk][layer] = Some(crc);
+            let verified = &mut state.verified[chunk];
+            for (layer, crc, is_sound) in layers {
+                match verified.get(layer) {
+                    Some(Some(earlier)) => differing = differing.or((*earlier != crc).then_some(layer)),
+                    // One that does not match is left to the chunk's own checksum.
+                    _ if is_sound => {
+                        verified.resize(self.layering.layers, None);
+                        verified[layer] = Some(crc);
+                    }
+                    _ => {}
+                }
+            }
         });
+        let differs = |layer| format!("its layer {layer} differs from the copy that another tier gave");
+        differing.map_or(Ok(()), |layer| Err(Status::Corrupt.error(differs(layer))))
     }
 
     pub fn record(&self, chunk: usize, is_ok: bool) {

@@ -9,8 +9,8 @@ use parking_lot::Mutex;
 
 use super::restore::Restore;
 use crate::chunks::{Destination, IsIntact, Record};
-use crate::memory::{Counted, Crc, Frame, Landing, Layering, Shift, Sink, Writer};
-use crate::runtime::{Result, Status, past_cutoff};
+use crate::memory::{Buffer, Counted, Crc, Frame, Landing, Layering, PartSums, Shift, Sink, Writer, pieces};
+use crate::runtime::{Result, past_cutoff};
 
 pub struct LayeredChunk {
     restore: Arc<Restore>,
@@ -87,33 +87,25 @@ impl Attempt {
         (offset / self.restore.slice_len) as usize % self.restore.layering.layers
     }
 
-    /// `piece`, which lies within a slice, is in place.
-    fn add(&self, piece: Range<u64>, crc: u32) -> Result<()> {
-        let (Restore { layering, slice_len, .. }, layer) = (&*self.restore, self.layer_at(piece.start));
-        let later_planes = layering.planes - 1 - (piece.start / slice_len) as usize / layering.layers;
-        let share =
-            self.shift(crc, piece.end.next_multiple_of(*slice_len) - piece.end + later_planes as u64 * slice_len);
-        let (len, crc) = {
-            let own = &mut self.layers.lock()[layer];
-            *own = (own.0 + (piece.end - piece.start), own.1 ^ share);
-            *own
+    /// These pieces, each within a slice and with its checksum, are in place.
+    fn add(&self, pieces: impl IntoIterator<Item = (Range<u64>, u32)>) -> Result<()> {
+        let (Restore { layering, slice_len, .. }, mut layers) = (&*self.restore, self.layers.lock());
+        let add = |(piece, crc): (Range<u64>, u32)| {
+            let layer = self.layer_at(piece.start);
+            let later_planes = layering.planes - 1 - (piece.start / slice_len) as usize / layering.layers;
+            let after = piece.end.next_multiple_of(*slice_len) - piece.end + later_planes as u64 * slice_len;
+            let (len, sum) = &mut layers[layer];
+            (*len, *sum) = (*len + (piece.end - piece.start), *sum ^ self.shift(crc, after));
+            (*len >= layering.planes as u64 * slice_len).then_some((layer, *sum))
         };
-        if len < layering.planes as u64 * slice_len {
+        let whole: Vec<_> = pieces.into_iter().filter_map(add).collect();
+        drop(layers);
+        if whole.is_empty() {
             return Ok(());
         }
-        match (self.restore.verified(self.index, layer), &self.stored) {
-            (Some(earlier), _) if earlier != crc => {
-                return Err(
-                    Status::Corrupt.error(format!("its layer {layer} differs from the copy that another tier gave"))
-                );
-            }
-            // One that does not match is left to the chunk's own checksum.
-            (None, Some(stored)) if stored[layer] == crc && self.is_intact.as_ref().is_none_or(|check| check()) => {
-                self.restore.mark_verified(self.index, layer, crc);
-            }
-            _ => {}
-        }
-        Ok(())
+        let stored = self.stored.as_ref().filter(|_| self.is_intact.as_ref().is_none_or(|check| check()));
+        let judge = |(layer, crc): (usize, u32)| (layer, crc, stored.is_some_and(|stored| stored[layer] == crc));
+        self.restore.verify(self.index, whole.into_iter().map(judge))
     }
 }
 
@@ -122,6 +114,18 @@ struct AttemptSink(Arc<Attempt>);
 impl Sink for AttemptSink {
     fn writer(&self, range: Range<u64>) -> Box<dyn Writer> {
         Box::new(LayerWriter { attempt: self.0.clone(), left: range, piece: None, own_crc: Crc::default() })
+    }
+
+    fn copy_now(&self, source: &Buffer, range: Range<u64>, part_size: u64, _: bool) -> Option<Result<PartSums>> {
+        let Attempt { restore, index, writes_all, .. } = &*self.0;
+        let are_slices = part_size == restore.slice_len && range.start.is_multiple_of(part_size);
+        let buffer = (*writes_all && are_slices).then(|| restore.buffer(*index))??;
+        let copied = buffer.copy_now(source, range.clone(), part_size, true)?;
+        Some(
+            copied.and_then(|crcs| {
+                self.0.add(pieces(range, part_size).zip(crcs.iter().map(|crc| crc.value))).map(|()| crcs)
+            }),
+        )
     }
 }
 
@@ -161,9 +165,8 @@ impl Writer for LayerWriter {
                     let is_wanted = self.left.start >= wanted.start;
                     let range = self.left.start..self.left.end.min(if is_wanted { wanted.end } else { wanted.start });
                     let is_needed = is_wanted && restore.verified(*index, self.attempt.layer_at(range.start)).is_none();
-                    let writer =
-                        is_needed.then(|| restore.writer(*index, range.clone()).ok_or_else(past_cutoff)).transpose()?;
-                    Piece { range, writer, before: crc.value }
+                    let buffer = is_needed.then(|| restore.buffer(*index).ok_or_else(past_cutoff)).transpose()?;
+                    Piece { writer: buffer.map(|buffer| buffer.writer(range.clone())), range, before: crc.value }
                 }
             };
             let bytes = frame.split_to(frame.len().min((piece.range.end - self.left.start) as usize));
@@ -184,13 +187,13 @@ impl Writer for LayerWriter {
             } else {
                 self.attempt.shift(piece.before, piece.range.end - piece.range.start)
             };
-            self.attempt.add(piece.range, crc.value ^ before)?;
+            self.attempt.add([(piece.range, crc.value ^ before)])?;
         }
         Ok(())
     }
 
     fn landing(&self) -> Option<Landing> {
         let Attempt { restore, index, writes_all, .. } = &*self.attempt;
-        writes_all.then(|| restore.writer(*index, self.left.clone())?.landing())?
+        writes_all.then(|| restore.buffer(*index)?.writer(self.left.clone()).landing())?
     }
 }
