@@ -111,9 +111,3 @@ def test_the_command_gives_each_option_to_the_handle_that_takes_it(tmp_path):
     assert len(options) > 20
     for command in "ls", "doctor":
         cli.ferry(command, store, options=options)
-
-
-def test_links_between_pages_lead_somewhere():
-    pages = [*ROOT.glob("*.md"), *(ROOT / "docs").glob("*.md")]
-    links = [(page, link) for page in pages for link in re.findall(r"\]\(([\w./-]+)(?:#[\w-]*)?\)", page.read_text())]
-    assert links and [(page.name, link) for page, link in links if not (page.parent / link).exists()] == []

@@ -68,11 +68,12 @@ def test_fragments_compile(tmp_path, language, compiler):
 
 
 def test_fragments_name_real_options():
-    known = set(re.findall(r"^\| \**`(\w+)`", (ROOT / "docs" / "options.md").read_text(), re.MULTILINE))
+    first_cells = re.findall(r"^\|(.*?)\|", (ROOT / "docs" / "options.md").read_text(), re.MULTILINE)
+    known = set(re.findall(r"`(\w+)`", "".join(first_cells)))
     code = "".join(sample.text for sample in SAMPLES if sample.language in ("c", "cpp"))
     # The settings of an identity are free text.
     named = set(re.findall(r'"(?:tier\.\w+\.)?(\w+)=', re.sub(r"model_identity\(.*", "", code)))
-    assert named and named - known <= {"options_file"}
+    assert named and named - known == set()
 
 
 @each("cpp", r"\A.*int main\(.*")
