@@ -12,11 +12,12 @@ functions! { Driver, "cu",
     DevicePrimaryCtxRetain(*mut Handle, i32) -> i32;
     CtxPushCurrent_v2(Handle) -> i32;
     MemAlloc_v2(*mut u64, usize) -> i32;
+    MemFree_v2(u64) -> i32;
     MemcpyHtoD_v2(u64, *const u8, usize) -> i32;
     MemcpyDtoH_v2(*mut u8, u64, usize) -> i32;
 }
 
-/// Its context is current on the thread that opened it. That and its buffers last until the command exits.
+/// Its context is current on the thread that opened it, and lasts until the command exits.
 pub struct Gpu {
     driver: Driver,
     pub name: String,
@@ -25,6 +26,14 @@ pub struct Gpu {
 pub struct DeviceBuffer {
     pub address: u64,
     pub len: usize,
+    free: unsafe extern "C" fn(u64) -> i32,
+}
+
+impl Drop for DeviceBuffer {
+    fn drop(&mut self) {
+        // SAFETY: the allocation is ours, and nothing borrows it.
+        unsafe { (self.free)(self.address) };
+    }
 }
 
 impl Gpu {
@@ -51,7 +60,7 @@ impl Gpu {
             self.check("cuMemAlloc", (self.driver.MemAlloc_v2)(&raw mut address, bytes.len()))?;
             self.check("cuMemcpyHtoD", (self.driver.MemcpyHtoD_v2)(address, bytes.as_ptr(), bytes.len()))?;
         }
-        Ok(DeviceBuffer { address, len: bytes.len() })
+        Ok(DeviceBuffer { address, len: bytes.len(), free: self.driver.MemFree_v2 })
     }
 
     pub fn download(&self, buffer: &DeviceBuffer) -> Result<Vec<u8>> {

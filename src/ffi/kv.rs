@@ -214,6 +214,8 @@ pub unsafe extern "C" fn ferry_kv_list(
 /// Gives OK if the store answers, the bucket exists and reads are allowed. It makes one attempt, even while the
 /// circuit breaker is open. Also after a failure, the request's entries describe the last store, with names such as
 /// "endpoint", "region" and "credentials" and text as their data; docs/kv.md lists them.
+/// Flags: FERRY_FLAG_CUDA_STREAM, with which it first prepares that stream's GPU: it pins the staging pool and the
+/// handle's RAM caches, and loads the copy kernel. That stalls other CUDA calls, so do it before serving.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ferry_kv_ping(
     kv: *mut ferry_kv,

@@ -55,7 +55,7 @@ const EXISTS: Operation =
     Operation { name: "exists", flags: READ_FLAGS | FERRY_FLAG_PREFETCH, priority: FERRY_PRIORITY_LOOKUP };
 const DELETE: Operation = Operation { name: "delete", flags: 0, priority: FERRY_PRIORITY_PUT };
 const LIST: Operation = Operation { name: "list", flags: 0, ..EXISTS };
-const PING: Operation = Operation { name: "ping", ..LIST };
+const PING: Operation = Operation { name: "ping", flags: FERRY_FLAG_CUDA_STREAM, ..LIST };
 const FLUSH: Operation = Operation { name: "flush", ..DELETE };
 
 const MAX_KEYS_TO_REWRITE: usize = 4096;
@@ -187,8 +187,12 @@ impl Kv {
     }
 
     pub fn ping(&self, submit: Submit) -> Result<Launch> {
-        let store = self.stack.last_store();
+        let (pending, stack) = (self.lease(&[], &submit)?, self.stack.clone());
         self.scope.submit_one(PING, submit, |job| async move {
+            let caches: Vec<_> =
+                stack.tiers.iter().filter_map(|tier| tier.store.clone().as_cache()?.memory()).collect();
+            pending.prepare_device(&job, caches).await?;
+            let store = stack.last_store();
             let result = store.ping().await;
             let entry =
                 |(name, value): (&str, String)| Entry { name: name.into(), data: value.into(), ..Entry::default() };

@@ -41,6 +41,13 @@ impl PendingBuffers {
     pub async fn ready(self, job: &Job) -> Result<ReadyBuffers> {
         Ok(ReadyBuffers { regions: self.0.unwrap_or_default().ready(job).await?, job: job.clone(), path: self.1 })
     }
+
+    /// If the request has a CUDA stream, gets its device ready for copies, and pins the RAM `caches` for it.
+    pub async fn prepare_device(self, job: &Job, caches: Vec<Buffer>) -> Result<()> {
+        let Some(mapping) = self.0 else { return Ok(()) };
+        let lease = LeasedSpans::new(Spans::default(), Owner::Caller(job.clone()), self.1);
+        mapping.prepare(job, &lease, &caches.into_iter().map(|cache| cache.leased).collect::<Vec<_>>()).await
+    }
 }
 
 #[derive(Clone)]

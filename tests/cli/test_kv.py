@@ -297,6 +297,11 @@ def test_bench_names_the_machine_and_leaves_nothing(place, kv, memory):
     setup, *phases = on(place, "bench", "--size", "64KiB", "--count", "40", *memory, env=cuda.standin_env())
     assert setup["processor"] in open("/proc/cpuinfo").read() + os.uname().machine  # noqa: SIM115
     assert (setup["memory"] == "host") == (not memory)
-    assert [row["type"] for row in phases] == ["put", "get", "lookup"]
+    timed = ["put", "get", "lookup"]
+    assert [row["type"] for row in phases] == timed + (["pages", *timed, "pages", *timed, "kernel"] if memory else [])
+    if memory:
+        assert [row["cuda_kernel"] for row in phases if row["type"] == "pages"] == [False, True]
+        assert phases[-1]["bytes"] == 2 * 40 * 64 * KIB
+    phases = [row for row in phases if row["type"] in timed]
     assert all(0 < row["p50_ms"] <= row["p99_ms"] and row["requests_per_s"] > 0 for row in phases)
     assert kv.keys() == ["mine"]

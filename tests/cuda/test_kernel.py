@@ -19,8 +19,10 @@ def runtime():
     assert loaded() == [0]
 
 
-def round_trip(kv, sizes, gap=16, context=None):
+def round_trip(kv, sizes, gap=16, context=None, prepare=True):
     """Pages of these sizes, in random order with gaps between them. Gives how many the copy engines had."""
+    if prepare:
+        cuda.prepare(kv, context).ok()
     starts = [0]
     for size in sizes:
         starts.append(starts[-1] + size + gap)
@@ -42,6 +44,24 @@ def round_trip(kv, sizes, gap=16, context=None):
 def test_small_pages_go_by_kernel_both_ways_and_nothing_between_them_is_touched(request, runtime, store, sizes):
     store = request.getfixturevalue(store)
     assert round_trip(Kv(runtime, store.url, **store.options), sizes) == 0
+    for direction in ("to_device", "to_host"):
+        assert runtime.metric("ferry_cuda_kernel_bytes_total", direction=direction) == sum(sizes)
+
+
+def test_no_copy_loads_it_since_a_stream_may_be_waiting_for_that_copy(kv):
+    loads = cuda.counts("cuModuleLoadData")
+    with captured_log() as log:
+        assert round_trip(kv, [KIB] * 4, prepare=False) == 8
+    assert loads() == [0] and sum("no effect until a ping" in line for line in log) == 1
+    assert round_trip(kv, [KIB] * 4) == 0
+
+
+def test_a_ping_loads_it_only_once_its_stream_is_idle(kv):
+    loads = cuda.counts("cuModuleLoadData")
+    with cuda.current(cuda.primary_context()), cuda.blocked(0):
+        ping = cuda.prepare(kv)
+        assert (ping.wait(50), loads()) == ("PENDING", [0])
+    assert ping.ok() and loads() != [0]
 
 
 def test_large_or_unaligned_pages_and_those_beyond_its_table_go_by_the_copy_engines(kv):

@@ -1,13 +1,14 @@
 """Copies between a RAM cache and a device need no staging, and are as safe as staged ones."""
 
 import random
+import socket
 import threading
 from pathlib import Path
 
 import pytest
 
 from support import cuda
-from support.abi import captured_log
+from support.abi import Runtime, captured_log
 from support.cache import PAGE, damage, file_of
 from support.cuda import WITNESS, DeviceMemory
 from support.kv import KIB, MIB, Kv, noise
@@ -180,3 +181,33 @@ def test_slow_pinning_is_paced_and_copies_are_staged_meanwhile(runtime, kv):
         assert get.wait(1000) == "PENDING"
     assert get.ok() and target.read() == data
     assert 0 < moved(runtime)[1] < moved(runtime, "ferry_cuda_bytes_total")[1] == len(data)
+
+
+def test_a_ping_with_a_stream_pins_all_at_once_and_leaves_nothing_for_the_first_copies(mem_store, url):
+    data, tier = noise(BLOCK + MIB), {"tier.ram": url, "tier.ram.max_bytes": "48MiB"}
+    target = DeviceMemory(len(data))
+    with Runtime(cuda_kernel=True) as runtime, Kv(runtime, mem_store.url, **tier) as kv:
+        kv.put({"key": data}).ok()
+        # This spends all the time that paced pinning may take, on the first block.
+        with cuda.stalled("cuMemHostRegister"):
+            get = kv.get({"key": target.span()})
+            eventually(lambda: cuda.count("stalled calls"))
+            assert get.wait(300) == "PENDING"
+        assert get.ok() and cuda.prepare(kv).ok()
+        direct = moved(runtime)[1]
+        target.write(bytes(len(data)))
+        slow = cuda.counts("cuMemHostRegister", "cuMemHostAlloc", "cuModuleLoadData", "cuStreamCreate")
+        cuda.prepare(kv).ok()
+        kv.get({"key": target.span()}).ok()
+        assert (target.read(), moved(runtime)) == (data, [0, direct + len(data)])
+        kv.put({"staged": target.span(0, MIB)}).ok()
+        assert slow() == [0] * 4
+
+
+def test_a_ping_with_a_stream_prepares_the_gpu_even_if_the_store_is_down(runtime, url):
+    tier, pinned = {"tier.ram": url, "tier.ram.max_bytes": "4MiB"}, cuda.counts("pinned bytes")
+    with socket.socket() as refusing:
+        refusing.bind(("127.0.0.1", 0))
+        with Kv(runtime, f"valkey://127.0.0.1:{refusing.getsockname()[1]}", **tier) as kv:
+            assert cuda.prepare(kv).wait() == "UNAVAILABLE"
+            assert pinned() == [WITNESS + 2 * MIB + file_of(url).stat().st_size]

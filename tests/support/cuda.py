@@ -111,6 +111,12 @@ def current(context):
         assert made_by("cuCtxPopCurrent_v2") == context
 
 
+def prepare(kv, context=None):
+    """A ping with the context's default stream."""
+    with current(context or primary_context()):
+        return kv.ping(flags=lib.FERRY_FLAG_CUDA_STREAM)
+
+
 @contextlib.contextmanager
 def paused():
     """Copies are queued, but none runs."""

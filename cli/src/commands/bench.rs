@@ -12,6 +12,8 @@ use crate::target::{self, Kind, Options, Target};
 use crate::{ffi, output};
 
 const DEFAULT_BYTES: u64 = 1 << 30;
+/// A block of 16 tokens in one head, as on each of eight GPUs that share a 70B model.
+const SMALL_PAGE: usize = 4096;
 
 /// Measure puts, gets and lookups on your own store, under a prefix that it then removes
 #[derive(clap::Args)]
@@ -31,7 +33,7 @@ pub struct Args {
     /// Requests under way at once
     #[arg(long, default_value_t = 16, value_parser = clap::value_parser!(u16).range(1..=1024))]
     concurrency: u16,
-    /// Use this GPU's memory, in place of the host's
+    /// Use this GPU's memory, in place of the host's. It also times small pages, without and with the copy kernel
     #[arg(long, value_name = "INDEX")]
     gpu: Option<u16>,
 }
@@ -57,10 +59,29 @@ pub fn run(args: Args, options: Options) -> Result<()> {
     kv.delete(&keys[..1])?.ok()?;
 
     describe(&args, &named, count, gpu.as_ref())?;
-    let measured = measure(&args, &kv, &keys, gpu.as_ref());
-    let flushed = kv.flush().and_then(Request::ok);
-    let removed = keys.chunks(1000).try_for_each(|keys| kv.delete(keys)?.ok().map(drop));
-    removed.inspect_err(|_| output::warn(&format!("chunks remain under {prefix}"))).and(measured).and(flushed.map(drop))
+    let round = |kv: &Kv, page| {
+        let measured = measure(&args, kv, &keys, gpu.as_ref(), page);
+        let flushed = kv.flush().and_then(Request::ok);
+        let removed = keys.chunks(1000).try_for_each(|keys| kv.delete(keys)?.ok().map(drop));
+        removed
+            .inspect_err(|_| output::warn(&format!("chunks remain under {prefix}")))
+            .and(measured)
+            .and(flushed.map(drop))
+    };
+    round(&kv, args.size as usize)?;
+    drop(kv);
+    for has_kernel in gpu.iter().flat_map(|_| [false, true]) {
+        output::line(
+            format!("In scattered pages of {}, with cuda_kernel={has_kernel}:", output::size(SMALL_PAGE as u64)),
+            json!({"type": "pages", "page_bytes": SMALL_PAGE, "cuda_kernel": has_kernel}),
+        )?;
+        let kv = target.clone().with("cuda_kernel", has_kernel).open_kv()?;
+        round(&kv, SMALL_PAGE)?;
+        if has_kernel {
+            report_kernel(&kv.metrics()?)?;
+        }
+    }
+    Ok(())
 }
 
 fn describe(args: &Args, target: &Target, count: u64, gpu: Option<&Gpu>) -> Result<()> {
@@ -79,7 +100,7 @@ fn describe(args: &Args, target: &Target, count: u64, gpu: Option<&Gpu>) -> Resu
     ])
 }
 
-fn measure(args: &Args, kv: &Kv, keys: &[&str], gpu: Option<&Gpu>) -> Result<()> {
+fn measure(args: &Args, kv: &Kv, keys: &[&str], gpu: Option<&Gpu>, page: usize) -> Result<()> {
     let lanes = keys.len().min(args.concurrency.into());
     let mut expected = allocate(args.size)?;
     for value in expected.as_chunks_mut().0 {
@@ -93,11 +114,12 @@ fn measure(args: &Args, kv: &Kv, keys: &[&str], gpu: Option<&Gpu>) -> Result<()>
     let mut device: Vec<_> =
         gpu.iter().flat_map(|gpu| host.iter().map(|bytes| gpu.upload(bytes))).collect::<Result<_>>()?;
     let memory: Vec<_> = match gpu {
-        Some(_) => device.iter_mut().map(Memory::device).collect(),
-        None => host.iter_mut().map(|bytes| Memory::host(bytes)).collect(),
+        Some(_) => device.iter_mut().map(|buffer| Memory::device_pages(buffer, page)).collect(),
+        None => host.iter_mut().map(|bytes| vec![Memory::host(bytes)]).collect(),
     };
-    phase("put", keys, lanes, args.size, |key, _| kv.put(&[(key, memory[lanes])], 0))?;
-    phase("get", keys, lanes, args.size, |key, lane| kv.get(&[(key, memory[lane])]))?;
+    gpu.map(|_| kv.prepare_gpu()).transpose()?;
+    phase("put", keys, lanes, args.size, |key, _| kv.put(&[(key, &memory[lanes])], 0))?;
+    phase("get", keys, lanes, args.size, |key, lane| kv.get(&[(key, &memory[lane])]))?;
     phase("lookup", keys, lanes, 0, |key, _| kv.exists(&[key]))?;
     report_compression(&kv.metrics()?)?;
     if let Some(gpu) = gpu {
@@ -126,6 +148,14 @@ fn report_compression(metrics: &str) -> Result<()> {
         (stored > 0.0).then(|| (text, json!({"type": "compression", "tier": tier, "ratio": ratio})))
     };
     output::lines(bytes("original").zip(bytes("stored")).filter_map(row))
+}
+
+/// The driver may refuse the kernel, or the pages be unaligned, and then the figures are those of the copy engines.
+fn report_kernel(metrics: &str) -> Result<()> {
+    let value =
+        |line: &str| line.strip_prefix("ferry_cuda_kernel_bytes_total")?.rsplit(' ').next()?.parse::<u64>().ok();
+    let bytes: u64 = metrics.lines().filter_map(value).sum();
+    output::line(format!("The kernel copied {}", output::size(bytes)), json!({"type": "kernel", "bytes": bytes}))
 }
 
 /// Makes one request for each key, from `lanes` threads.

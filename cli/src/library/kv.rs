@@ -4,8 +4,9 @@ use std::time::Duration;
 
 use super::request::pages;
 use super::{Entry, Memory, Owned, Request, Texts, allocate, c, check};
+use crate::codes::FERRY_FLAG_CUDA_STREAM;
 use crate::error::Result;
-use crate::ffi::{Handle, api, ferry_item, ferry_span, ferry_submit};
+use crate::ffi::{Handle, api, ferry_item, ferry_submit};
 
 type BatchFn = unsafe extern "C" fn(Handle, *const ferry_item, usize, *const ferry_submit, *mut Handle) -> i32;
 type Facts = Vec<(String, String)>;
@@ -38,6 +39,15 @@ impl Kv {
         Ok((request.ok().map(drop), facts))
     }
 
+    /// For the GPU whose context is current.
+    pub fn prepare_gpu(&self) -> Result<Request> {
+        // SAFETY: the handle is live, and the stream is the default one.
+        Request::run(FERRY_FLAG_CUDA_STREAM, None, |submit, out| unsafe {
+            (api().kv_ping)(self.handle.0, submit, out)
+        })?
+        .ok()
+    }
+
     /// The facts that are numbers, such as a cache's size.
     pub fn figures(&self) -> Result<BTreeMap<String, u64>> {
         let (answer, facts) = self.ping()?;
@@ -51,8 +61,8 @@ impl Kv {
         pages(|token| Request::run(0, None, |submit, out| list(token, submit, out)), each)
     }
 
-    pub fn get(&self, items: &[(&str, Memory)]) -> Result<Request> {
-        self.batch(api().kv_get, 0, items.iter().map(|(key, memory)| item(key, Some(&memory.0))))
+    pub fn get<'a>(&self, items: &[(&str, impl AsRef<[Memory<'a>]>)]) -> Result<Request> {
+        self.batch(api().kv_get, 0, items.iter().map(|(key, memory)| item(key, memory.as_ref())))
     }
 
     /// The size of each listed chunk as a get gives it. A listing may have its compressed size, which is always odd.
@@ -79,12 +89,12 @@ impl Kv {
         Ok(self.get(&items)?.items().into_iter().zip(buffers).map(|(result, bytes)| result.map(|_| bytes)).collect())
     }
 
-    pub fn put(&self, items: &[(&str, Memory)], flags: u32) -> Result<Request> {
-        self.batch(api().kv_put, flags, items.iter().map(|(key, memory)| item(key, Some(&memory.0))))
+    pub fn put<'a>(&self, items: &[(&str, impl AsRef<[Memory<'a>]>)], flags: u32) -> Result<Request> {
+        self.batch(api().kv_put, flags, items.iter().map(|(key, memory)| item(key, memory.as_ref())))
     }
 
     pub fn copy(&self, keys: &[&str], target: &Self) -> Result<Request> {
-        let items: Vec<_> = keys.iter().map(|key| item(key, None)).collect();
+        let items: Vec<_> = keys.iter().map(|key| item(key, &[])).collect();
         // SAFETY: the arguments outlive the call.
         Request::run(0, None, |submit, out| unsafe {
             (api().kv_copy)(self.handle.0, items.as_ptr(), items.len(), target.handle.0, submit, out)
@@ -92,12 +102,12 @@ impl Kv {
     }
 
     pub fn exists(&self, keys: &[&str]) -> Result<Request> {
-        self.batch(api().kv_exists, 0, keys.iter().map(|key| item(key, None)))
+        self.batch(api().kv_exists, 0, keys.iter().map(|key| item(key, &[])))
     }
 
     /// A signal does not stop it, so what it reports is what happened.
     pub fn delete(&self, keys: &[&str]) -> Result<Request> {
-        let items: Vec<_> = keys.iter().map(|key| item(key, None)).collect();
+        let items: Vec<_> = keys.iter().map(|key| item(key, &[])).collect();
         // SAFETY: the arguments outlive the call.
         Request::run_to_end(|submit, out| unsafe {
             (api().kv_delete)(self.handle.0, items.as_ptr(), items.len(), submit, out)
@@ -119,7 +129,6 @@ impl Kv {
     }
 }
 
-fn item(key: &str, span: Option<&ferry_span>) -> ferry_item {
-    let spans = span.map_or(std::ptr::null(), std::ptr::from_ref);
-    ferry_item { key: key.as_ptr().cast(), key_len: key.len(), spans, span_count: span.is_some().into() }
+fn item(key: &str, spans: &[Memory]) -> ferry_item {
+    ferry_item { key: key.as_ptr().cast(), key_len: key.len(), spans: spans.as_ptr().cast(), span_count: spans.len() }
 }

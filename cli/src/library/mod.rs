@@ -66,18 +66,27 @@ impl Texts {
 
 /// Host or device memory that stays valid for `'a`.
 #[derive(Clone, Copy)]
+#[repr(transparent)]
 pub struct Memory<'a>(ffi::ferry_span, std::marker::PhantomData<&'a mut [u8]>);
 
 // SAFETY: it is only an address and a length.
 unsafe impl Sync for Memory<'_> {}
+
+impl AsRef<[Self]> for Memory<'_> {
+    fn as_ref(&self) -> &[Self] {
+        std::slice::from_ref(self)
+    }
+}
 
 impl<'a> Memory<'a> {
     pub fn host(bytes: &'a mut [u8]) -> Self {
         Self::new(bytes.as_mut_ptr() as u64, bytes.len(), FERRY_MEMORY_HOST)
     }
 
-    pub fn device(buffer: &'a mut crate::cuda::DeviceBuffer) -> Self {
-        Self::new(buffer.address, buffer.len, FERRY_MEMORY_CUDA)
+    /// Last page first, so that the library can merge none.
+    pub fn device_pages(buffer: &'a mut crate::cuda::DeviceBuffer, size: usize) -> Vec<Self> {
+        let page = |at: usize| Self::new(buffer.address + at as u64, size.min(buffer.len - at), FERRY_MEMORY_CUDA);
+        (0..buffer.len).step_by(size).rev().map(page).collect()
     }
 
     fn new(address: u64, len: usize, memory: u32) -> Self {

@@ -119,6 +119,13 @@ impl Cache {
         Waiter::new(&self.attachment)
     }
 
+    /// All the pages of a cache in RAM.
+    pub fn memory(&self) -> Option<Buffer> {
+        let file = self.attachment.current()?;
+        let size = file.layout.arena_bytes();
+        self.in_ram(&file, file.clone(), &[Run { first: 0, len: (size / PAGE) as u32 }], size).map(Arc::unwrap_or_clone)
+    }
+
     async fn stamps(&self, file: &Arc<CacheFile>, request: u64, job: &Job) -> Result<Stamps> {
         if let Some(known) = self.stamps.lock().get(&(file.owner, request)) {
             return Ok(*known);

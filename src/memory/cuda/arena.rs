@@ -2,7 +2,7 @@
 //!
 //! An address can be registered only once, and in one context. So each context maps the arena again, a block at a time
 //! as its copies reach it, and registers that. No request then waits for more pinning than its own bytes need. Pinning
-//! stalls the host's other CUDA calls, so it is paced, and copies are staged meanwhile.
+//! stalls the host's other CUDA calls, so it is paced, and copies are staged meanwhile. Or it is all done before serving.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -12,9 +12,9 @@ use std::time::{Duration, Instant};
 use parking_lot::{Mutex, RwLock};
 use tokio_util::sync::CancellationToken;
 
-use super::buffer::DeviceBuffer;
 use super::copy_queue::CopyQueue;
 use super::pinned::{Mapping, Pinned};
+use crate::memory::buffer::Lease;
 use crate::runtime::fork::PerProcess;
 use crate::runtime::units::MIB;
 use crate::runtime::{Result, Scope};
@@ -43,8 +43,8 @@ struct Blocks {
 }
 
 impl Blocks {
-    fn is_to_pin(&self, key: (u64, u64)) -> bool {
-        !self.pinned.lock().contains_key(&key) && *self.rested.lock() < Instant::now() + BURST * PACE
+    fn is_to_pin(&self, key: (u64, u64), pace: u32) -> bool {
+        !self.pinned.lock().contains_key(&key) && (pace == 0 || *self.rested.lock() < Instant::now() + BURST * pace)
     }
 }
 
@@ -94,23 +94,30 @@ impl ArenaAddress {
     pub async unsafe fn pin(
         &self,
         queue: &Arc<CopyQueue>,
-        device: &DeviceBuffer,
+        lease: &Lease,
         owner: &(impl Clone + Send + Sync + 'static),
     ) -> Result<Option<(u64, Arc<Pinned>)>> {
         let key = (queue.context.id, self.block.start);
-        if self.blocks.is_to_pin(key) {
-            self.register(queue, device, owner.clone()).await?;
+        if self.blocks.is_to_pin(key, PACE) {
+            self.register(queue, lease, owner.clone(), PACE).await?;
         }
         let pinned = self.blocks.pinned.lock().get(&key).and_then(Weak::upgrade);
         Ok(pinned.map(|pinned| (pinned.start + (self.address - self.block.start), pinned)))
     }
 
-    async fn register(&self, queue: &Arc<CopyQueue>, device: &DeviceBuffer, owner: impl Send + 'static) -> Result<()> {
+    /// A `pace` of 0 sets no limit.
+    async fn register(
+        &self,
+        queue: &Arc<CopyQueue>,
+        lease: &Lease,
+        owner: impl Send + 'static,
+        pace: u32,
+    ) -> Result<()> {
         let (blocks, Range { start, end }, own) = (self.blocks.clone(), self.block.clone(), queue.clone());
-        let (key, guard) = ((queue.context.id, start), device.job().guard().clone());
+        let (key, guard) = ((queue.context.id, start), lease.job().expect("it is a caller's request").guard().clone());
         let register = move |entered: &_, witness: &_| {
             let _owner = owner;
-            if !blocks.is_to_pin(key) {
+            if !blocks.is_to_pin(key, pace) {
                 return Ok(());
             }
             let began = Instant::now();
@@ -118,7 +125,7 @@ impl ArenaAddress {
             let alias = unsafe { Mapping::alias(start, end - start) };
             let pinned = alias.and_then(|alias| Pinned::register(entered, witness, alias)).map(Arc::new);
             let rested = began.max(*blocks.rested.lock());
-            *blocks.rested.lock() = rested + began.elapsed() * PACE;
+            *blocks.rested.lock() = rested + began.elapsed() * pace;
             blocks.pinned.lock().insert(key, pinned.as_ref().map(Arc::downgrade).unwrap_or_default());
             match pinned {
                 Ok(pinned) => {
@@ -129,8 +136,20 @@ impl ArenaAddress {
             }
             Ok(())
         };
-        queue.pin(&device.leased, register).await
+        queue.pin(lease, register).await
     }
+}
+
+/// Pins all of `memory` that is in an arena, as fast as the driver can.
+pub async fn pin_all(memory: &Lease, queue: &Arc<CopyQueue>, lease: &Lease) -> Result<()> {
+    for span in memory.spans.within(0..memory.spans.size()) {
+        let mut address = span.address;
+        while let Some(place) = ArenaAddress::find(address).filter(|_| address < span.address + span.len) {
+            place.register(queue, lease, memory.clone(), 0).await?;
+            address += place.room();
+        }
+    }
+    Ok(())
 }
 
 /// Owns a block until its arena has gone or its handle closes. A close waits for this, so the context may go after it.

@@ -65,7 +65,7 @@ impl DeviceBuffer {
             let mut copy = None;
             if let Some((queue, segments)) = device {
                 // SAFETY: the sink keeps its spans mapped.
-                let Some((address, block)) = unsafe { place.pin(&queue, self, sink) }.await? else { break };
+                let Some((address, block)) = unsafe { place.pin(&queue, &self.leased, sink) }.await? else { break };
                 let host = HostSide::Arena { address, _held: Box::new((block, sink.clone())) };
                 // SAFETY: the piece fits the sink's span and the block, and its bytes are ours to write.
                 copy = Some(unsafe { queue.send(Direction::ToHost, segments, host, self.leased.clone()) });
@@ -152,7 +152,7 @@ impl DeviceBuffer {
     ) -> Result<PendingCopy> {
         let pinned = match place {
             // SAFETY: a frame keeps its memory mapped.
-            Some(place) => unsafe { place.pin(&queue, self, bytes) }.await?,
+            Some(place) => unsafe { place.pin(&queue, &self.leased, bytes) }.await?,
             None => None,
         };
         let host = match pinned {

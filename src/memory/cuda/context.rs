@@ -111,7 +111,7 @@ impl Drop for Entered {
 
 /// It must be dropped while its context exists, or else forgotten.
 pub struct Event {
-    context: Context,
+    pub context: Context,
     raw: CUevent,
 }
 

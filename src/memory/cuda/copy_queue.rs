@@ -4,7 +4,7 @@
 //! can queue a batch while another waits for its event.
 
 use std::collections::VecDeque;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Once, OnceLock};
 
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
@@ -74,6 +74,10 @@ pub struct CopyQueue {
     settings: Settings,
     queue: Mutex<Queue>,
     wake: Condvar,
+    /// One for each thread.
+    streams: [Mutex<Option<Stream>>; THREADS],
+    /// Spent by a preparation, or else by the warning that there has been none.
+    kernel_advice: Once,
     /// Held while memory is pinned or unpinned, so that a context takes one helper thread at most.
     pinning: Arc<tokio::sync::Mutex<()>>,
     witness: OnceLock<Arc<ContextWitness>>,
@@ -83,6 +87,7 @@ pub struct CopyQueue {
     failure: OnceLock<Error>,
     bytes: [Counter; 2],
     direct_bytes: [Counter; 2],
+    kernel_bytes: [Counter; 2],
 }
 
 impl CopyQueue {
@@ -95,6 +100,8 @@ impl CopyQueue {
             settings,
             queue: Mutex::default(),
             wake: Condvar::new(),
+            streams: Default::default(),
+            kernel_advice: Once::new(),
             pinning: Arc::default(),
             witness: OnceLock::new(),
             slots: PrioritySemaphore::new(settings.pool_size / SLOT * SLOT, metrics, "pinned"),
@@ -102,6 +109,7 @@ impl CopyQueue {
             failure: OnceLock::new(),
             bytes: counters("ferry_cuda_bytes_total", "Bytes copied to or from a GPU."),
             direct_bytes: counters("ferry_cuda_direct_bytes_total", "Bytes copied between a GPU and a RAM cache."),
+            kernel_bytes: counters("ferry_cuda_kernel_bytes_total", "Bytes given to the copy kernel."),
         }
     }
 
@@ -145,6 +153,29 @@ impl CopyQueue {
         Ok(self.pool.get().expect("it has just been made"))
     }
 
+    /// Makes the pool and the streams. Only this loads the kernel: a load may wait for the device, and so would never
+    /// end if a copy had to wait for it while one of the host's streams waited for that copy.
+    pub(super) async fn prepare(self: &Arc<Self>, lease: &Lease) -> Result<()> {
+        self.check()?;
+        self.kernel_advice.call_once(|| ());
+        self.pool(lease).await?;
+        let this = self.clone();
+        self.pin(lease, move |entered, _| {
+            for stream in &this.streams {
+                this.stream(&mut stream.lock(), entered)?.load_kernel(entered, &this.kernel_bytes);
+            }
+            Ok(())
+        })
+        .await
+    }
+
+    fn stream<'a>(&self, stream: &'a mut Option<Stream>, entered: &Entered) -> Result<&'a mut Stream> {
+        match stream {
+            Some(stream) => Ok(stream),
+            None => Ok(stream.insert(Stream::new(entered, self.witness().clone(), self.settings)?)),
+        }
+    }
+
     fn witness(&self) -> &Arc<ContextWitness> {
         self.witness.get().expect("it is made before anything is pinned, and so before any copy")
     }
@@ -179,11 +210,10 @@ impl CopyQueue {
     }
 
     /// The life of a copy thread.
-    pub fn run(&self) {
-        let mut stream = None;
+    pub fn run(&self, thread: usize) {
         while let Some((direction, mut batch)) = self.next_batch() {
             batch.retain(|transfer| !transfer.done.is_closed());
-            let outcomes = self.copy(&mut stream, direction, &batch);
+            let outcomes = self.copy(&mut self.streams[thread].lock(), direction, &batch);
             let outcomes = outcomes.unwrap_or_else(|error| vec![Err(error); batch.len()]);
             for (Transfer { bytes, host, done, lease, .. }, outcome) in batch.into_iter().zip(outcomes) {
                 if outcome.is_ok() {
@@ -220,10 +250,11 @@ impl CopyQueue {
         }
         self.check()?;
         let entered = self.context.enter()?;
-        let stream = match stream {
-            Some(stream) => stream,
-            None => stream.insert(Stream::new(&entered, self.witness().clone(), self.settings)?),
-        };
+        let stream = self.stream(stream, &entered)?;
+        if self.settings.has_kernel {
+            let advice = "option cuda_kernel has no effect until a ping with a CUDA stream has prepared the GPU";
+            self.kernel_advice.call_once(|| log::warn!("{advice}"));
+        }
         let segments: Vec<_> = batch.iter().flat_map(|transfer| &transfer.segments).collect();
         // SAFETY: each transfer holds its host side and its lease, and outlives the drain below.
         let outcomes = unsafe {

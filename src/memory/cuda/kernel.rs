@@ -12,6 +12,7 @@ use super::pinned::Pinned;
 use super::stream::{Direction, Segment};
 use super::witness::ContextWitness;
 use crate::runtime::Result;
+use crate::runtime::metrics::Counter;
 
 const PTX: &str = concat!(include_str!("copy.ptx"), "\0");
 /// From here on, vLLM measured the copy engines to be as fast.
@@ -29,18 +30,20 @@ pub struct Kernel {
     module: CUmodule,
     function: CUfunction,
     table: Pinned,
+    /// By direction.
+    bytes: [Counter; 2],
     witness: Arc<ContextWitness>,
 }
 
 impl Kernel {
     /// The device must see pinned memory at the host's addresses.
-    pub fn load(entered: &Entered, witness: &Arc<ContextWitness>) -> Result<Self> {
+    pub fn load(entered: &Entered, witness: &Arc<ContextWitness>, bytes: [Counter; 2]) -> Result<Self> {
         let table = Pinned::allocate(entered, witness, (MOST_ROWS * size_of::<Row>()) as u64)?;
         let (driver, mut module) = (entered.context.driver, null_mut());
         // SAFETY: the texts end in a NUL, and the outputs are writable.
         unsafe {
             call!(driver, cuModuleLoadData(&mut module, PTX.as_ptr().cast()))?;
-            let mut kernel = Self { driver, module, function: null_mut(), table, witness: witness.clone() };
+            let mut kernel = Self { driver, module, function: null_mut(), table, bytes, witness: witness.clone() };
             call!(driver, cuModuleGetFunction(&mut kernel.function, module, c"copy_pages".as_ptr()))?;
             Ok(kernel)
         }
@@ -51,7 +54,7 @@ impl Kernel {
     /// # Safety
     /// Both ends of each must stay valid until `stream` has been drained, which must be before the next call.
     pub unsafe fn copy<'a>(&self, stream: CUstream, direction: Direction, all: Vec<&'a Segment>) -> Vec<&'a Segment> {
-        let (mut others, mut rows) = (Vec::new(), 0);
+        let (mut others, mut rows, mut bytes) = (Vec::new(), 0, 0);
         for segment @ &&Segment { host, device, len } in &all {
             if len >= LONGEST || (host | device | len) % 16 != 0 || rows == MOST_ROWS as u64 {
                 others.push(*segment);
@@ -64,6 +67,7 @@ impl Kernel {
             // SAFETY: the table has that many rows, and no launch is reading it.
             unsafe { (self.table.start as *mut Row).add(rows as usize).write(row) };
             rows += 1;
+            bytes += len;
         }
         let (blocks, threads) = (rows.div_ceil(WARPS_PER_BLOCK).min(MOST_BLOCKS), 32 * WARPS_PER_BLOCK as u32);
         let mut values = [self.table.start, rows, blocks * WARPS_PER_BLOCK];
@@ -73,7 +77,11 @@ impl Kernel {
         let is_queued = rows > 0
             && unsafe { launch(self.function, blocks as u32, 1, 1, threads, 1, 1, 0, stream, arguments, null_mut()) }
                 .is_ok();
-        if is_queued { others } else { all }
+        if !is_queued {
+            return all;
+        }
+        self.bytes[direction as usize].inc_by(bytes);
+        others
     }
 }
 

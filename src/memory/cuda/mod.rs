@@ -32,6 +32,7 @@ use self::host_copy::HostCopyBudget;
 use self::order::{StreamEvent, StreamWait};
 use self::pointer::{AllocationFinder, KnownMappings, not_on_device};
 pub use self::regions::Regions;
+use super::buffer::Lease;
 use super::{Memory, Spans};
 use crate::runtime::metrics::Metrics;
 use crate::runtime::units::{KIB, MIB, TIB, parse_count};
@@ -92,6 +93,19 @@ impl DeviceMapping {
         }
         Ok(self.regions)
     }
+
+    /// Waits for the caller's stream, and then does in its context all that the first copies with `caches` would need.
+    pub(super) async fn prepare(self, job: &Job, lease: &Lease, caches: &[Lease]) -> Result<()> {
+        let Some(context) = self.stream.as_ref().map(|(event, _)| event.context()) else { return Ok(()) };
+        self.ready(job).await?;
+        let cuda = job.guard().scope().runtime().attached::<Cuda>()?;
+        let queue = cuda.resources.lock().copy_queue(&cuda.metrics, context, cuda.settings)?;
+        queue.prepare(lease).await?;
+        for cache in caches {
+            arena::pin_all(cache, &queue, lease).await?;
+        }
+        Ok(())
+    }
 }
 
 /// A runtime's share of CUDA.
@@ -139,9 +153,10 @@ impl Resources {
             return Ok(copy_queue.clone());
         }
         let copy_queue = Arc::new(CopyQueue::new(context, settings, metrics));
-        for _ in 0..copy_queue::THREADS {
+        for thread in 0..copy_queue::THREADS {
             let own = copy_queue.clone();
-            self.threads.push(threads::spawn("ferry-cuda", move || own.run()).inspect_err(|_| copy_queue.close())?);
+            self.threads
+                .push(threads::spawn("ferry-cuda", move || own.run(thread)).inspect_err(|_| copy_queue.close())?);
         }
         self.copy_queues.insert(context.id, copy_queue.clone());
         Ok(copy_queue)

@@ -77,6 +77,10 @@ impl StreamEvent {
         Ok(Self { stream, event, recorded: began..Instant::now() })
     }
 
+    pub fn context(&self) -> Context {
+        self.event.context
+    }
+
     pub async fn reached(self, watcher: Sender<StreamWait>, job: &Job) -> Result<()> {
         let (reached, outcome) = oneshot::channel();
         let _ = watcher.send(StreamWait { mark: self, reached, _lease: job.clone() });

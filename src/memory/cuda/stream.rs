@@ -19,6 +19,7 @@ use super::driver::call;
 use super::kernel::Kernel;
 use super::witness::ContextWitness;
 use crate::runtime::Result;
+use crate::runtime::metrics::Counter;
 
 /// Copies up to this size are asked to stay off the multiprocessors. cuDF measured that longer ones are slower so.
 const LONGEST_OVERLAPPED: usize = 128 << 10;
@@ -47,9 +48,13 @@ pub struct Stream {
     event: ManuallyDrop<Event>,
     /// 0 if it must not batch.
     max_batch: usize,
+    wants_kernel: bool,
     kernel: Option<Kernel>,
     witness: Arc<ContextWitness>,
 }
+
+// SAFETY: the driver's handles may be used on any thread.
+unsafe impl Send for Stream {}
 
 impl Stream {
     pub fn new(entered: &Entered, witness: Arc<ContextWitness>, settings: Settings) -> Result<Self> {
@@ -60,12 +65,18 @@ impl Stream {
         let has_call = context.driver.cuMemcpyBatchAsync.is_some() || context.driver.cuMemcpyBatchAsync_v2.is_some();
         let max_batch =
             settings.max_batch.or(may_batch.then_some(DEFAULT_BATCH)).filter(|_| has_call && same_addresses != 0);
-        let load = || Kernel::load(entered, &witness).inspect_err(|error| log::warn!("no copy kernel: {error}")).ok();
-        let (max_batch, kernel) =
-            (max_batch.unwrap_or(0), (settings.has_kernel && same_addresses != 0).then(load).flatten());
+        let (max_batch, wants_kernel) = (max_batch.unwrap_or(0), settings.has_kernel && same_addresses != 0);
         // SAFETY: the output is writable. The flag keeps it from waiting for the caller's default stream.
         unsafe { call!(context.driver, cuStreamCreate(&mut raw, CUstream_flags::CU_STREAM_NON_BLOCKING as c_uint)) }?;
-        Ok(Self { context, raw, event: ManuallyDrop::new(event), max_batch, kernel, witness })
+        Ok(Self { context, raw, event: ManuallyDrop::new(event), max_batch, wants_kernel, kernel: None, witness })
+    }
+
+    /// It may wait for all the device's work. If it fails, the copy engines do the kernel's job.
+    pub fn load_kernel(&mut self, entered: &Entered, bytes: &[Counter; 2]) {
+        if std::mem::take(&mut self.wants_kernel) {
+            let loaded = Kernel::load(entered, &self.witness, bytes.clone());
+            self.kernel = loaded.inspect_err(|error| log::warn!("no copy kernel: {error}")).ok();
+        }
     }
 
     /// Queues a copy.

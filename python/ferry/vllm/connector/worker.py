@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+import torch
 from vllm.v1.kv_cache_interface import group_kernel_blocks
 
 from ..._engine import Batch, EngineCache
@@ -16,6 +17,8 @@ from .messages import Job, Plan, Report, Result, key_ending
 
 # With nothing to compute, the engine would sleep this long, or spin, before it asked again.
 _IDLE_SECONDS = 0.001
+# Enough to pin some 600 GB. The rest would be pinned while serving.
+_PREPARATION_SECONDS = 60
 
 
 class _Part(NamedTuple):
@@ -63,6 +66,10 @@ class Worker:
                 # A layout that Ferry cannot serve stops the start.
                 cache.offload(self._cache.kv, [], [], timeout=None).check()
                 self._parts[group.number].append(_Part(cache, layers, key_ending(self._shard, group.number, number)))
+        devices = {part.tensors[0].device for parts in self._parts.values() for part in parts}
+        for stream in (torch.cuda.current_stream(device) for device in devices if device.type == "cuda"):
+            # Pinning the RAM tier later would stall the model. A store that is down does not stop the start.
+            self._cache.report(self._cache.kv.ping(stream=stream, timeout=_PREPARATION_SECONDS).errors[0])
 
     def close(self) -> None:
         if self in _workers:
