@@ -4,7 +4,8 @@
 //
 // CHUNKS is how many 32 MiB chunks each timed transfer moves: 16 by default, and 0 for no timing. The exit code is 0
 // if every case passes, 1 if one fails, and 77 without a GPU. A missed speed target is printed, and is not a failure.
-// The RAM tier is made in $RAM_FOLDER, or else /dev/shm, and takes twice the size of the chunks.
+// The RAM tier is made in $RAM_FOLDER, or else /dev/shm, and takes twice the size of the chunks. A small cache on
+// disk is made in $DISK_FOLDER, or else /var/tmp.
 #include <charconv>
 #include <cstdio>
 
@@ -54,6 +55,10 @@ int main(int argc, char **argv) {
   CASE(a_context_that_is_destroyed_first);
   CASE(thousands_of_scattered_pages);
   CASE(scattered_pages_by_the_copy_kernel);
+  CASE(the_layouts_of_real_models);
+  CASE(the_layouts_of_real_models_by_the_copy_kernel);
+  CASE(compressed_chunks_in_ram_and_on_disk);
+  CASE(compressed_chunks_by_the_copy_kernel);
   CASE(one_item_on_the_host_and_every_gpu);
   CASE(many_requests_at_once);
   CASE(nothing_is_written_after_a_cancel_completes);

@@ -4,7 +4,7 @@
 #include <numeric>
 #include <thread>
 
-#include "fixtures.hpp"
+#include "models.hpp"
 
 namespace cases {
 
@@ -64,7 +64,7 @@ inline void a_context_of_the_callers_own() {
 
 // Each context pins the cache for itself, and 33 MiB cross from one pinned block to the next.
 inline void a_ram_cache_with_every_gpu() {
-  const RamCache cache(ferry::Runtime(), 36 * MiB);
+  const NewCache cache(ferry::Runtime(), 36 * MiB);
   int devices;
   cu::device_count(&devices);
   for (int device = 0; device < devices; device++) {
@@ -77,7 +77,7 @@ inline void a_ram_cache_with_every_gpu() {
 // The handles outlive the context, so their release must find out that it has gone.
 inline void a_context_that_is_destroyed_first() {
   const ferry::Kv kv = open();
-  const RamCache cache(ferry::Runtime(), 4 * MiB);
+  const NewCache cache(ferry::Runtime(), 4 * MiB);
   for (int round = 0; round < 2; round++) {
     cu::Context context;
     cu::context_create(&context, 0, 0);
@@ -109,12 +109,40 @@ inline void thousands_of_scattered_pages() { scatter_and_gather(open(), 2 * KiB,
 
 inline void scattered_pages_by_the_copy_kernel() {
   const ferry::Runtime runtime({"cuda_kernel=true"});
-  const RamCache cache(runtime, 16 * MiB);
+  const NewCache cache(runtime, 16 * MiB);
+  prepared(cache.kv);
   for (size_t page : {size_t{16}, size_t{528}, 4 * KiB}) {
     scatter_and_gather(ferry::Kv(runtime, "mem://gpu-kernel"), page, 500);
     scatter_and_gather(cache.kv, page, 500);
   }
+  EXPECT(kernel_has_run(runtime));
 }
+
+static void every_model(bool has_kernel) {
+  const ferry::Runtime runtime({has_kernel ? "cuda_kernel=true" : "cuda_kernel=false"});
+  const NewCache cache(runtime, 48 * MiB);
+  for (const Model &model : models) offload_and_restore(prepared(cache.kv), model);
+  EXPECT(kernel_has_run(runtime) == has_kernel);
+}
+
+inline void the_layouts_of_real_models() { every_model(false); }
+
+inline void the_layouts_of_real_models_by_the_copy_kernel() { every_model(true); }
+
+static void compressed_chunks(bool has_kernel) {
+  for (auto kind : {NewCache::compressed_ram, NewCache::compressed_disk}) {
+    const ferry::Runtime runtime({has_kernel ? "cuda_kernel=true" : "cuda_kernel=false"});
+    const NewCache cache(runtime, 16 * MiB, kind);
+    offload_and_restore(prepared(cache.kv), llama_70b);
+    const auto bytes = [&](const char *form) { return metric(runtime, "ferry_kv_compression_bytes_total", form); };
+    EXPECT(bytes("form=\"stored\"") < 0.9 * bytes("form=\"original\""));
+    EXPECT(kernel_has_run(runtime) == has_kernel);
+  }
+}
+
+inline void compressed_chunks_in_ram_and_on_disk() { compressed_chunks(false); }
+
+inline void compressed_chunks_by_the_copy_kernel() { compressed_chunks(true); }
 
 inline void one_item_on_the_host_and_every_gpu() {
   constexpr size_t share = MiB + 512;

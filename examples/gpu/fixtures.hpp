@@ -55,32 +55,50 @@ class Finally {
   std::function<void()> undo_;
 };
 
-// A new cache on tmpfs, in $RAM_FOLDER or /dev/shm.
-class RamCache {
-  static std::string new_folder() {
-    const char *parent = std::getenv("RAM_FOLDER");
-    std::string path = std::string(parent ? parent : "/dev/shm") + "/ferry-gpu-check-XXXXXX";
+// A new cache, in the folder that an environment variable names.
+class NewCache {
+  static std::string new_folder(const char *variable, const char *fallback) {
+    const char *parent = std::getenv(variable);
+    std::string path = std::string(parent ? parent : fallback) + "/ferry-gpu-check-XXXXXX";
     if (!mkdtemp(path.data())) throw std::runtime_error("cannot make " + path + ": " + std::strerror(errno));
     return std::filesystem::absolute(path);
   }
 
-  const std::string folder_ = new_folder();
+  const std::string folder_;
   Finally remove_{[this] {
     std::error_code ignored;
     std::filesystem::remove_all(folder_, ignored);
   }};
 
  public:
-  RamCache(const ferry::Runtime &runtime, size_t size)
-      : kv(runtime, "cache://" + folder_, {"max_bytes=" + std::to_string(size)}) {}
+  enum Kind { ram, compressed_ram, compressed_disk };
+
+  NewCache(const ferry::Runtime &runtime, size_t size, Kind kind = ram)
+      : folder_(kind == compressed_disk ? new_folder("DISK_FOLDER", "/var/tmp") : new_folder("RAM_FOLDER", "/dev/shm")),
+        kv(runtime, "cache://" + folder_,
+           {"max_bytes=" + std::to_string(size), kind == ram ? "compress=false" : "compress=true"}) {}
 
   const ferry::Kv kv;
 };
 
-// The bytes that have gone to a device without staging.
-inline double direct_bytes(const ferry::Runtime &runtime) {
-  const std::string metrics = runtime.metrics(), series = "ferry_cuda_direct_bytes_total{direction=\"to_device\"} ";
-  return std::stod(metrics.substr(metrics.find(series) + series.size()));
+// The first series that starts with this name and these labels.
+inline double metric(const ferry::Runtime &runtime, const std::string &name, const std::string &labels) {
+  const std::string metrics = runtime.metrics();
+  const size_t at = metrics.find(name + "{" + labels);
+  EXPECT(at != std::string::npos);
+  return std::stod(metrics.substr(metrics.find("} ", at) + 2));
+}
+
+// As a server does before it serves. Only this loads the copy kernel.
+inline const ferry::Kv &prepared(const ferry::Kv &kv) {
+  kv.ping(ferry::Submit().cuda_stream(nullptr)).check();
+  return kv;
+}
+
+// Ferry goes on without the kernel if the driver refuses it, so right bytes alone do not show that it works.
+inline bool kernel_has_run(const ferry::Runtime &runtime) {
+  return metric(runtime, "ferry_cuda_kernel_bytes_total", "direction=\"to_device\"") > 0 &&
+         metric(runtime, "ferry_cuda_kernel_bytes_total", "direction=\"to_host\"") > 0;
 }
 
 inline Finally on_device(int device) {

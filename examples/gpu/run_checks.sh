@@ -3,8 +3,9 @@
 #
 #   run_checks.sh [CHUNKS]
 #
-# CHUNKS goes to gpu_check. PYTHON names an interpreter that has PyTorch and cffi (python3), and RAM_FOLDER a folder
-# on tmpfs (/dev/shm). The exit code is 1 if a check fails, or else 77 if one could not run, or else 0.
+# CHUNKS goes to gpu_check. PYTHON names an interpreter that has PyTorch and cffi (python3), RAM_FOLDER a folder on
+# tmpfs (/dev/shm), and DISK_FOLDER one on a disk (/var/tmp). The exit code is 1 if a check fails, or else 77 if one
+# could not run, or else 0.
 here=$(cd "$(dirname "$0")" && pwd)
 export LD_LIBRARY_PATH="$here${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}" FERRY_LIBRARY="$here/libferry.so.1"
 result=0

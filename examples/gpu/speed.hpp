@@ -5,7 +5,7 @@
 #include <numeric>
 #include <thread>
 
-#include "fixtures.hpp"
+#include "models.hpp"
 
 namespace speed {
 
@@ -61,29 +61,45 @@ inline void measure(size_t chunks) {
 
   const std::string data = noise(memory.size);
   poke(memory.start, data);
+  const auto report = [&](const char *store, const char *operation, const std::string &shape, double rate) {
+    const bool is_in = operation == std::string("get");
+    const double percent = 100 * rate / (is_in ? plain_in : plain_out), target = shape == "32 MiB chunks" ? 85 : 70;
+    std::printf("%-9s %s, %-14s %7.2f GiB/s  %3.0f%% of %s, target %.0f%%: %s\n", store, operation, shape.c_str(), rate,
+                percent, is_in ? "HtoD" : "DtoH", target, percent >= target ? "met" : "missed");
+  };
   const auto both_ways = [&](const char *store, const ferry::Kv &kv, size_t piece) {
     const auto batch = items(memory, piece);
     const std::string shape = piece == chunk ? "32 MiB chunks" : std::to_string(piece / KiB) + " KiB pages";
-    const auto report = [&](const char *operation, double rate, const char *direction, double plain) {
-      const double percent = 100 * rate / plain, target = piece == chunk ? 85 : 70;
-      std::printf("%-9s %s, %-14s %7.2f GiB/s  %3.0f%% of %s, target %.0f%%: %s\n", store, operation, shape.c_str(),
-                  rate, percent, direction, target, percent >= target ? "met" : "missed");
-    };
-    report("put", rate(memory.size, [&] { kv.put(batch).check(); }), "DtoH", plain_out);
+    report(store, "put", shape, rate(memory.size, [&] { kv.put(batch).check(); }));
     cu::fill_async(memory.start, 0, memory.size, stream.handle);
     cu::synchronize(stream.handle);
-    report("get", rate(memory.size, [&] { kv.get(batch).check(); }), "HtoD", plain_in);
+    report(store, "get", shape, rate(memory.size, [&] { kv.get(batch).check(); }));
+    EXPECT(peek(memory.start, memory.size) == data);
+  };
+  // A restore also has 4 KiB pages, but goes layer by layer.
+  const auto restore = [&](const char *store, const ferry::Kv &kv) {
+    const ferry::PagedCache cache = describe(llama_70b, memory, 256);
+    const Prompt prompt(cache, cache.block_count * block_tokens / cache.chunk_tokens, llama_70b.name, 1);
+    kv.offload(cache, prompt.keys, prompt.blocks).check();
+    const size_t bytes = prompt.blocks.size() * block_bytes(llama_70b);
+    report(store, "get", "70B by layer", rate(bytes, [&] { kv.restore(cache, prompt.keys, prompt.blocks).check(); }));
     EXPECT(peek(memory.start, memory.size) == data);
   };
   for (size_t piece : {chunk, 32 * KiB}) both_ways("mem://", ferry::Kv(runtime, "mem://gpu-speed"), piece);
   // A put holds its new pages beside the old ones.
   {
-    const RamCache cache(runtime, 2 * memory.size);
-    for (size_t piece : {chunk, 32 * KiB, 4 * KiB}) both_ways("RAM tier", cache.kv, piece);
+    const NewCache cache(runtime, 2 * memory.size);
+    for (size_t piece : {chunk, 32 * KiB, 4 * KiB}) both_ways("RAM tier", prepared(cache.kv), piece);
+    restore("RAM tier", cache.kv);
   }
-  const RamCache cache(ferry::Runtime({"io_threads=" + std::to_string(threads), "cuda_kernel=true"}), 2 * memory.size);
-  both_ways("by kernel", cache.kv, 4 * KiB);
-  std::printf("RAM tier copies were %s\n\n", direct_bytes(runtime) > 0 ? "direct" : "staged; FERRY_LOG=warn says why");
+  const bool is_direct = metric(runtime, "ferry_cuda_direct_bytes_total", "direction=\"to_device\"") > 0;
+  std::printf("RAM tier copies were %s\n", is_direct ? "direct" : "staged; FERRY_LOG=warn says why");
+  const ferry::Runtime with_kernel({"io_threads=" + std::to_string(threads), "cuda_kernel=true"});
+  const NewCache cache(with_kernel, 2 * memory.size);
+  both_ways("by kernel", prepared(cache.kv), 4 * KiB);
+  restore("by kernel", cache.kv);
+  EXPECT(kernel_has_run(with_kernel));
+  std::printf("\n");
 }
 
 }  // namespace speed

@@ -37,9 +37,12 @@ def test_the_bundle_runs_from_any_folder_and_compares_each_shape_with_a_plain_co
     assert passed(done) == CASES and "RAM tier copies were direct" in done.stdout
     assert len(re.findall("^No (PyTorch|GPU) to check", done.stdout, re.MULTILINE)) == 2
 
-    rows = re.findall(r"^(.+?) +(get|put), (\d+ \w+) .* \d+% of (\w+), target (\d+)%", done.stdout, re.MULTILINE)
+    rows = re.findall(r"^(.+?) +(get|put), (\d+ \w+|70B) .* \d+% of (\w+), target (\d+)%", done.stdout, re.MULTILINE)
     shapes = [("32 MiB", "85"), ("32 KiB", "70"), ("4 KiB", "70")]
-    assert rows == [
+    assert [row for row in rows if "70B" in row] == [
+        (it, "get", "70B", "HtoD", "70") for it in ("RAM tier", "by kernel")
+    ]
+    assert [row for row in rows if "70B" not in row] == [
         (store, operation, shape, direction, target)
         for store, own in [("mem://", shapes[:2]), ("RAM tier", shapes), ("by kernel", shapes[2:])]
         for shape, target in own
@@ -51,7 +54,7 @@ def test_the_bundle_runs_from_any_folder_and_compares_each_shape_with_a_plain_co
 def test_the_bundles_pytorch_script_on_the_cpu(bundle):
     env = {"FERRY_LIBRARY": bundle / "libferry.so.1", "PYTHONPATH": pytorch.cffi()}
     done = run(pytorch.python(), bundle / "torch_check.py", "cpu", env=env)
-    assert len(re.findall("^ok ", done.stdout, re.MULTILINE)) == 6
+    assert len(re.findall("^ok ", done.stdout, re.MULTILINE)) == 2 * 3 * 7
 
 
 @pytest.mark.parametrize("variant", cuda.VARIANTS)
