@@ -4,6 +4,7 @@ import contextlib
 import functools
 import inspect
 import logging
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -18,8 +19,8 @@ _FLUSH_SECONDS = 10
 
 
 def _name_ferry(record: logging.LogRecord) -> bool:
-    """The engines' formats leave out the logger's name."""
-    if "Ferry" not in str(record.msg):
+    """The engines' formats leave out the logger's name. A process that has no engine keeps the messages as they are."""
+    if "Ferry" not in str(record.msg) and any(engine in sys.modules for engine in ("vllm", "sglang", "lmcache")):
         record.msg = f"Ferry: {record.msg}"
     return True
 

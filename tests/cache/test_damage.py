@@ -1,6 +1,5 @@
 """Damage gives misses or CORRUPT, and the cache heals."""
 
-import itertools
 import os
 import random
 import re
@@ -11,11 +10,11 @@ from pathlib import Path
 import pytest
 
 from support import cuda
-from support.cache import PAGE, damage, file_of, index_of, overwrite
+from support.cache import FIRST_ENTRY, PAGE, damage, file_of, index_of, overwrite
 from support.kv import Kv, noise
 from support.processes import eventually
 
-PAGES, NUMBERS = 64, itertools.count()
+PAGES = 64
 CHUNKS = {f"k{i}": noise(1 + i * 3000, i) for i in range(20)}
 
 
@@ -27,12 +26,12 @@ def assert_no_wrong_byte(kv, chunks):
 
 
 def assert_whole_again(kv):
-    """Once all that it held has been replaced, every page is usable."""
-    for turn in range(40):
-        fresh = {f"new {next(NUMBERS)}": noise(PAGE, i) for i in range(PAGES)}
-        kv.put(fresh).wait()
-        if turn >= 2 and sorted(kv.keys()) == sorted(fresh):
-            break
+    """Every page is usable. Reused chunks may outlast many turnovers, but not a chunk that needs all of the room."""
+    kv.put({"whole": noise(PAGES * PAGE)}).ok()
+    assert kv.keys() == ["whole"] and kv.read("whole", PAGES * PAGE) == noise(PAGES * PAGE)
+    kv.delete("whole").ok()
+    fresh = {f"new {i}": noise(PAGE, i) for i in range(PAGES)}
+    kv.put(fresh).ok()
     buffers = {key: bytearray(PAGE) for key in fresh}
     kv.get(buffers).ok()
     assert buffers == fresh
@@ -71,6 +70,16 @@ def test_a_damaged_index_heals_while_it_is_in_use(open_cache, url, runtime):
         kv.keys()
         assert_whole_again(kv)
     assert runtime.metric("ferry_cache_repairs_total") > 0
+
+
+def test_a_stamp_from_the_far_future_does_not_keep_its_chunk(open_cache, url):
+    kv = open_cache(max_bytes=PAGES * PAGE)
+    kv.put({"old": b"x"}).ok()
+    kv.put(dict.fromkeys(range(PAGES // 2), b"x")).ok()
+    overwrite(index_of(url), FIRST_ENTRY + 7 * 8, struct.pack("<Q", 1 << 60))
+    for turn in range(2):
+        kv.put({f"new {turn} {i}": b"x" for i in range(PAGES)}).ok()
+    assert kv.exists("old").wait() == "NOT_FOUND"
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -89,12 +89,13 @@ def test_prompts_that_return_outlast_a_stream_that_does_not(open_cache, way):
 
 
 def test_the_uses_are_shared_by_all_handles_and_outlive_them(open_cache):
+    """It has room for the regular prompt, another whose chunks are all written at once, and the latest put."""
     for turn in range(8):
-        with open_cache(max_bytes=16 * PAGE) as kv:
+        with open_cache(max_bytes=(8 + 8 + 1) * PAGE) as kv:
             found = serve(kv, prompt_of("regular", 8))
             for stranger in range(3):
                 serve(kv, prompt_of(f"once {turn} {stranger}", 8))
-    assert found >= 4, "LRU would have none"
+    assert found == 8, "LRU would have none"
 
 
 def test_a_new_prompt_can_be_got_however_much_the_others_have_been_reused(open_cache):

@@ -6,6 +6,8 @@ import random
 import signal
 import time
 
+import pytest
+
 from support.cache import CLOCK, PAGE, STATE, Peer, file_of, frozen_writer, index_of, overwrite
 from support.kv import MIB, noise
 from support.processes import eventually
@@ -14,8 +16,10 @@ from support.processes import eventually
 OWN_PIDS = ("unshare", "-r", "--pid", "--fork", "--kill-child")
 
 
-def test_eight_processes_under_random_kills_and_stops(open_cache, url):
-    rng, options = random.Random(1), {"max_bytes": "2MiB"}
+# A listing has the original sizes, and the codec keeps at least 11 bits of 16.
+@pytest.mark.parametrize(("compress", "most"), [("false", 2 * MIB), ("true", 2 * MIB * 16 // 11)])
+def test_eight_processes_under_random_kills_and_stops(open_cache, url, compress, most):
+    rng, options = random.Random(1), {"max_bytes": "2MiB", "compress": compress}
     with contextlib.ExitStack() as stack:
         peers = [stack.enter_context(Peer("churn", seed, url, options, OWN_PIDS * (seed % 2))) for seed in range(8)]
         eventually(lambda: all(peer.output() for peer in peers))
@@ -34,8 +38,7 @@ def test_eight_processes_under_random_kills_and_stops(open_cache, url):
         eventually(lambda: all(len(peer.output()) > before for peer, before in zip(peers, hits, strict=True)))
     assert {peer.output().strip(".") for peer in peers} == {""}
     kv = open_cache()
-    # The codec at most halves a chunk.
-    assert sum(entry.size for entry in kv.list().entries) <= (2 if "/dev/shm" in url else 4) * MIB
+    assert sum(entry.size for entry in kv.list().entries) <= most
     kv.put({"all of it": noise(2 * MIB)}).ok()
 
 

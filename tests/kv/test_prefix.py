@@ -49,6 +49,9 @@ class Bucket(Proxy):
         """Without the one GET by which a handle's first lookup tells a missing key from a missing bucket."""
         method = "HEAD" if self.count("HEAD") else "GET"
         assert method == "GET" or self.count("GET") <= 1
+        return self.asked_by(method)
+
+    def asked_by(self, method):
         return [int(seen.path.rsplit("/", 1)[1]) for seen in self.seen if seen.method == method]
 
 
@@ -119,12 +122,15 @@ def test_a_full_hit_takes_one_round_trip_more(runtime, ask):
         assert sorted(bucket.asked) == list(range(20))
 
 
-def test_a_full_hit_behind_a_remote_tier_takes_three_round_trips_more(runtime, ask):
+@pytest.mark.parametrize(("ask", "read"), [("exists", 0), ("get", 20)], indirect=["ask"])
+def test_a_full_hit_behind_a_remote_tier_takes_three_round_trips_more(runtime, ask, read):
     with Bucket(range(20), together(2, 20)) as bucket, Bucket((), together(1, 20)) as far:
-        ask(bucket.open(runtime, **far.as_tier()), range(20)).ok()
+        ask(kv := bucket.open(runtime, **far.as_tier()), range(20)).ok()
         # A fill of such a tier ends with a HEAD at the store behind it.
-        method = "GET" if bucket.count("GET") > 1 else "HEAD"
-        assert bucket.count(method) == 20 and sorted(far.asked) == list(range(20))
+        eventually(lambda: runtime.metric("ferry_kv_tier_items_total", operation="fill", result="ok") == read)
+        kv.close()
+        assert sorted(bucket.asked_by("GET")) == list(range(read))
+        assert sorted(bucket.asked_by("HEAD")) == sorted(far.asked) == list(range(20))
 
 
 def test_a_get_after_a_lookup_takes_no_round_trip_more(runtime):

@@ -92,8 +92,7 @@ def test_half_a_file_never_replaces_a_whole_one(fs, caplog, wrap):
     fs.write("f", b"whole").check()
     half = "half" if wrap is io.TextIOWrapper else b"half"
     wrap(fs.writer("f")).write(half)
-    [message] = caplog.messages
-    assert message.endswith("f was not written, because its writer was never closed")
+    assert caplog.messages == ["f was not written, because its writer was never closed"]
     with pytest.raises(KeyError), wrap(fs.writer("f")) as file:
         file.write(half)
         raise KeyError
