@@ -95,7 +95,7 @@ def main(environment, model):
         bucket, texts, chunks = minio.new_bucket(), {}, {}
         store = ferry.Fs(f"s3://{bucket}", **minio.options)
         store.write("model/model.safetensors", weights := Path(model, "model.safetensors").read_bytes()).check()
-        env = minio.client_env | json.loads(environment) | {"XDG_CACHE_HOME": name}
+        env = minio.client_env | json.loads(environment) | {"XDG_CACHE_HOME": name, "VLLM_RPC_BASE_PATH": name}
         del env["OMP_NUM_THREADS"]
 
         def new_chunks(count):

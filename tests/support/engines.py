@@ -67,5 +67,7 @@ def run_script(engine: str, script: Path, *arguments: object, under: Sequence[st
     """The JSON that it prints last."""
     with tempfile.TemporaryDirectory() as caches:
         env = environment(engine) | {"XDG_CACHE_HOME": caches, "HF_HOME": f"{caches}/huggingface"}
+        # vLLM does not remove its sockets.
+        env["VLLM_RPC_BASE_PATH"] = caches
         done = run(*ISOLATED, *under, python(engine), script, *arguments, env=env, timeout=800)
     return json.loads(done.stdout.splitlines()[-1])
