@@ -1,11 +1,17 @@
 """What tests/abi/freeze_release.py stores, and the tests beside it expect. Archives hold it, so it cannot change."""
 
 import hashlib
+import json
 import os
 import tarfile
 
+from ferry._key_prefix import key_prefix, relevant
+
 from . import ROOT
+from .abi import ffi
 from .checkpoint import Tensor, share, sliced
+from .fs import write_tree
+from .llama_server import Llama
 from .paged import PagedCache
 
 FOLDER = ROOT / "tests" / "abi"
@@ -46,6 +52,88 @@ def paged_cache():
     cache = PagedCache()
     cache.host[:] = content("paged", cache.size)
     return cache
+
+
+def values(size, bits=16, exponent_bits=8):
+    """Floats with seven usual exponents, a few smaller ones, and zeros. They repeat, to keep the archive small."""
+    fraction_bits, period = bits - 1 - exponent_bits, b""
+    for number in range(1021):
+        sign, spread, *fraction = content(f"value {number}", 4)
+        exponent = (1 << exponent_bits - 1) + spread % 7 - 7 * (number % 32 == 0)
+        value = (sign % 2 << exponent_bits | exponent) << fraction_bits
+        value |= int.from_bytes(fraction, "big") % (1 << fraction_bits)
+        period += (value if number % 250 else 0).to_bytes(bits // 8, "little")
+    return (period * (size // len(period) + 1))[:size]
+
+
+# One for each type of the codec. The first has a coded segment, a raw one, and a short coded one.
+COMPRESSIBLE = {
+    "bf16": values(1 << 16) + content("raw", 2048) * 32 + values(5001),
+    "fp16": values(9001, 16, 5),
+    "e4m3": values(9001, 8, 4),
+    "e5m2": values(9001, 8, 5),
+}
+
+
+def typed_cache(dtype=b"bfloat16"):
+    """Its slices are long enough to be compressed apart."""
+    cache = PagedCache(head_bytes=128)
+    cache.c.dtype = cache.dtype = ffi.new("char[]", dtype)
+    return cache
+
+
+def compressible_cache():
+    cache = typed_cache()
+    cache.host[:] = values(cache.size)
+    return cache
+
+
+# Options of ferry_keys_new, for the prompt range(600).
+KEY_OPTIONS = [
+    *({"hash": name} for name in ("blake3", "sha256_cbor", "sha256_cbor_64", "sha256_cbor_mp")),
+    *({"format": name} for name in ("l2_0.4.7", "l2_0.4.5")),
+    {"format": "connector", "dtype": "half", "hash": "builtin", "root": 0},
+    {"adapter": "sql 1", "image": ["3:ab", "300:cd"], "salt": "tenant"},
+]
+# Large enough for a memo of its identity.
+LARGE_MODEL = {"config.json": b"{}", "model.gguf": content("gguf", 300_000)}
+# In a tier, the second is too long to follow the namespace.
+TIERED = {"org/model@1@0@9f3c@half": COMPRESSIBLE["fp16"], "/".join(["k" * 200] * 5): b"long"}
+SLOT_STATE = content("slot", 20_000)
+LLAMA_REQUEST = {"messages": [{"role": "user", "content": content("prompt", 300).hex()}]}
+
+
+def steady_options(minio, proxy):
+    """A tier's namespace and a snapshot's record name the endpoint, so this one is the same on every machine."""
+    return minio.options | {"endpoint": "http://s3.invalid", "proxy": proxy.endpoint}
+
+
+def tier_options(folder, kind):
+    return {"tier.near": f"{kind}://{folder}/tier-{kind}"} | (
+        {"tier.near.max_bytes": "1MiB"} if kind == "cache" else {}
+    )
+
+
+def engine_key(engine):
+    settings = relevant({"dtype": "bfloat16", "layers": {3, 1}, "port": 1}, ["port"])
+    return key_prefix(engine, "/models/m", "llama", lambda: ["0123456789abcdef" * 2], settings, "team") + "00ff"
+
+
+def llama_server(store, folder):
+    """`ferry llama` around a stand-in, which saves the file `saved` and restores to the file `restored`."""
+    write_tree(folder, LARGE_MODEL | {"saved": SLOT_STATE})
+    script = ROOT / "tests" / "support" / "peers" / "llama_slots.py"
+    return Llama("-m", folder / "model.gguf", ferry=["--store", store], server=script)
+
+
+def load_bucket(minio, bucket, folder):
+    for key, metadata in json.loads(folder.with_name(f"{folder.name}-metadata.json").read_text()).items():
+        minio.s3.put_object(Bucket=bucket, Key=key, Body=(folder / key).read_bytes(), Metadata=metadata)
+
+
+def load_valkey(valkey, path):
+    for key, value in json.loads(path.read_text()).items():
+        valkey.call("SET", key, bytes.fromhex(value))
 
 
 def publish_models(minio, release):
