@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+import time
 from pathlib import Path
 
 import chart
@@ -16,7 +17,9 @@ def main() -> None:
     print(describe_machine())
     for name in chosen:
         print(f"\n== {name} ==", flush=True)
+        began = time.monotonic()
         importlib.import_module(f"bench_{name}").main()
+        print(f"({name} took {time.monotonic() - began:.0f} s)", flush=True)
     if RESULTS.exists():
         chart.draw(picture := RESULTS.with_name("ratios.svg"))
         print(f"\nThe headline ratios are drawn in {picture}")

@@ -145,7 +145,7 @@ fn trim(args: &Args, target: &Target, removal: &mut Removal) -> Result<()> {
         output::warn("no chunk matches --salt; ferry du shows the salts");
     }
     if strangers > 0 && args.model.is_empty() && args.salt.is_empty() {
-        output::warn(&format!("{strangers} entries were left alone, since their names are not KV keys; see --any-key"));
+        output::warn(&format!("names that are not KV keys were left alone ({strangers}); see --any-key"));
     }
     Ok(())
 }
