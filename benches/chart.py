@@ -16,7 +16,7 @@ BARS = [
     ("RAM put into a full cache, 8 MiB, *", "KV put to RAM, 8 MiB", "LMCache", False),
     ("RAM get, 8 MiB, GiB/s", "KV get from RAM, 8 MiB", "LMCache", False),
     ("GET 8 MiB, verified, GiB/s", "KV get from S3, 8 MiB", "aws-c-s3", False),
-    ("*50 MB/s*tensors*, GiB/s", "Loading tensors from S3", "Run:ai Model Streamer", False),
+    ("Load 1 GiB of safetensors at 50 MB/s *, GiB/s", "Loading tensors from S3", "Run:ai Model Streamer", False),
     ("64 in flight, calls/s", "Message queue, calls a second", "LMCache", False),
 ]
 ROW, LEFT, WIDTH = 28, 270, 330

@@ -465,7 +465,8 @@ typedef struct {
   // stored with another name is a miss.
   const char *dtype;
   // An optional check. Set it to ferry_keys_tokens(keys, 1), the keys' `chunk_size`, and a call gives INVALID if
-  // that is not `chunk_tokens`. 0 skips the check.
+  // that is not `chunk_tokens`. 0 skips the check. Keys that have several for each chunk are never valid here, and
+  // UINT32_MAX stands for them.
   uint64_t key_tokens;
   // How many tokens before a boundary these layers need: 0 for all of them, the size of a sliding window, or 1 for a
   // recurrent state. Only the chunks that hold those, counted back from the last key, are restored and offloaded.

@@ -10,8 +10,8 @@ use crate::target::{Options, RUNTIME_PREFIX, Target};
 use crate::text::read_settings;
 
 /// What the engines and the adapters keep for themselves.
-const NOT_OPTIONS: [&str; 7] =
-    ["url", "type", "module_path", "namespace", "lookup_timeout", "chunk_tokens", "layerwise"];
+const NOT_OPTIONS: [&str; 8] =
+    ["url", "type", "module_path", "namespace", "lookup_timeout", "chunk_tokens", "layerwise", "flatten"];
 
 /// `text` is JSON or a file of it, or else the URL of a store. `options` win over those in the JSON.
 pub fn targets(text: &str, options: Options) -> Result<Vec<Target>> {
@@ -23,7 +23,7 @@ pub fn targets(text: &str, options: Options) -> Result<Vec<Target>> {
     } else {
         return Ok(vec![Target::new(text, options)?]);
     };
-    let advice = "give a store's URL, or the JSON that vLLM or SGLang is started with";
+    let advice = "give a store's URL, or the JSON that vLLM, SGLang or LMCache is started with";
     let config: Value = serde_json::from_str(&json)
         .map_err(|error| Error::invalid(format!("{place} is not JSON ({error}): {advice}")))?;
     let found =
@@ -45,11 +45,13 @@ pub fn targets(text: &str, options: Options) -> Result<Vec<Target>> {
     found.into_iter().map(target).collect()
 }
 
-/// The settings of SGLang's backend, and of vLLM's tiers and connectors, however deep they are.
+/// The settings of SGLang's backend, LMCache's plugin and vLLM's tiers and connectors, however deep they are.
 fn adapters(config: &Value) -> Vec<&Map<String, Value>> {
     let is_ours = |field: &str| config[field].as_str().is_some_and(|module| module.starts_with("ferry."));
     match config {
-        Value::Object(own) if is_ours("module_path") => vec![config["ferry"].as_object().unwrap_or(own)],
+        Value::Object(own) if is_ours("module_path") => {
+            vec![config["ferry"].as_object().or(config["adapter_params"].as_object()).unwrap_or(own)]
+        }
         Value::Object(own) if is_ours("kv_connector_module_path") => {
             vec![config["kv_connector_extra_config"].as_object().unwrap_or(own)]
         }

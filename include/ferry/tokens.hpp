@@ -42,7 +42,7 @@ class Keys : public detail::Handle<ferry_keys, ferry_keys_release> {
   // Every key, without spans.
   std::vector<Item> items() const {
     std::vector<Item> items(size());
-    const auto chunk_size = static_cast<uint32_t>(tokens(1));
+    const auto chunk_size = tokens(1) == 0 ? UINT32_MAX : static_cast<uint32_t>(tokens(1));
     for (size_t i = 0; i < items.size(); ++i) items[i] = {(*this)[i], {}, chunk_size};
     return items;
   }

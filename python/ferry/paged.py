@@ -12,6 +12,8 @@ from .request import Request, Settings
 #: In a block table, for the leading blocks that the engine has already, or has dropped.
 NO_BLOCK: int = lib.FERRY_NO_BLOCK
 
+_SEVERAL_KEYS = 2**32 - 1
+
 
 class Group(NamedTuple):
     """The keys of a prompt in one group of a model's layers."""
@@ -134,7 +136,7 @@ class PagedCache:
 
             borrowed.streams.add(torch.cuda.current_stream(self._cuda_device).cuda_stream)
         cache = ffi.new("ferry_paged_cache *", self._fields)
-        cache.key_tokens = keys.tokens(1) if isinstance(keys, Keys) and keys else 0
+        cache.key_tokens = (keys.tokens(1) or _SEVERAL_KEYS) if isinstance(keys, Keys) and keys else 0
         table = ffi.new("uint32_t[]", blocks.tolist() if hasattr(blocks, "tolist") else list(blocks))
         return cache, _c_keys(keys, borrowed), len(keys), table, len(table)
 

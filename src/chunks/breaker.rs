@@ -11,8 +11,6 @@ use crate::runtime::{Error, Job, Options, Result, Retry, Scope, Status};
 
 /// Nothing is ever stored there. Being told so shows that the store is up and the bucket exists.
 pub const PROBE_KEY: &str = ".ferry-probe";
-/// How long the probe may take when it is to decide whether callers' timeouts mean an outage.
-const SUSPICION_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// A store that is full or throttles writes can still serve reads. One that fails reads is given neither.
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
@@ -40,15 +38,21 @@ pub struct BreakerOptions {
     /// 0 turns the breaker off.
     threshold: usize,
     probe_interval: Duration,
+    /// How long the probe may take when it is to decide whether callers' timeouts mean an outage.
+    suspicion_timeout: Duration,
 }
 
 impl BreakerOptions {
-    pub const DEFAULT: Self = Self { threshold: 3, probe_interval: Duration::from_millis(500) };
+    const DEFAULT: Self =
+        Self { threshold: 3, probe_interval: Duration::from_millis(500), suspicion_timeout: Duration::from_secs(3) };
+    /// Passing over a tier costs less than waiting for it.
+    pub const OF_TIER: Self = Self { suspicion_timeout: Duration::from_millis(500), ..Self::DEFAULT };
 
     pub fn new(options: &mut Options) -> Result<Self> {
         Ok(Self {
             threshold: options.count("breaker_failures", Self::DEFAULT.threshold, 0..=1_000_000)?,
             probe_interval: options.period("breaker_probe_interval", Self::DEFAULT.probe_interval)?,
+            ..Self::DEFAULT
         })
     }
 }
@@ -173,7 +177,7 @@ impl Breaker {
             self.ping().await
         } else {
             let silent = |_| Err(Status::Timeout.error("requests timed out, and a probe got no answer"));
-            tokio::time::timeout(SUSPICION_TIMEOUT, self.ping()).await.unwrap_or_else(silent)
+            tokio::time::timeout(self.options.suspicion_timeout, self.ping()).await.unwrap_or_else(silent)
         };
         // Its owner has gone, as a server does that leaves a cluster.
         if Arc::strong_count(&self) == 1 {

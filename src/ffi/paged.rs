@@ -43,7 +43,8 @@ pub struct ferry_paged_cache {
     /// stored with another name is a miss.
     pub dtype: *const c_char,
     /// An optional check. Set it to ferry_keys_tokens(keys, 1), the keys' `chunk_size`, and a call gives INVALID if
-    /// that is not `chunk_tokens`. 0 skips the check.
+    /// that is not `chunk_tokens`. 0 skips the check. Keys that have several for each chunk are never valid here, and
+    /// UINT32_MAX stands for them.
     pub key_tokens: u64,
     /// How many tokens before a boundary these layers need: 0 for all of them, the size of a sliding window, or 1 for a
     /// recurrent state. Only the chunks that hold those, counted back from the last key, are restored and offloaded.
@@ -79,6 +80,9 @@ unsafe fn prompt(
     unsafe {
         let cache = convert::required(sized::read(cache)?, "cache")?;
         convert::zero(cache.reserved)?;
+        if cache.key_tokens == u64::from(u32::MAX) {
+            return Err(Error::invalid("a chunk has one key here, but these were made with layers or worker_id=all"));
+        }
         if ![0, cache.chunk_tokens.into()].contains(&cache.key_tokens) {
             return Err(Error::invalid(format!(
                 "chunk_tokens is {}, but the keys were made with chunk_size={}",

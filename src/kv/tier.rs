@@ -66,7 +66,7 @@ impl Tier {
             async move { timeout(limit, store.ping()).await.unwrap_or(Err(silence)) }.boxed()
         });
         let breaker = (store.medium() != Medium::RamCache)
-            .then(|| Breaker::new(&scope, format!("tier {name}"), BreakerOptions::DEFAULT, probe));
+            .then(|| Breaker::new(&scope, format!("tier {name}"), BreakerOptions::OF_TIER, probe));
         Ok(Self { timeout: limit, breaker, ..Self::new(&scope, name, store, true, compress) })
     }
 
@@ -135,13 +135,14 @@ impl Tier {
         batch: Batch<T>,
         call: impl FnOnce(Arc<dyn ChunkStore>, Batch<T>) -> Results,
     ) -> Call {
+        let job = self.breaker.as_ref().map(|_| batch.job.clone());
         let results = match self.check_health() {
             Ok(()) => call(self.store.clone(), batch),
             Err(error) => batch.refuse(error),
         };
         let (began, silence) = (Instant::now(), self.breaker.as_ref().map(|_| Box::pin(sleep(self.timeout))));
         let tally = self.meter.as_ref().map(|meter| meter.tally(access));
-        Call { tier: self.clone(), tally, results, began, heard: began, is_in_burst: false, silence }
+        Call { tier: self.clone(), tally, results, began, heard: began, is_in_burst: false, silence, job }
     }
 
     /// Counts as a use of each chunk, the first as the latest, and in no metric.
@@ -176,13 +177,24 @@ pub struct Call {
     /// Results that are ready together share a look at the clock.
     is_in_burst: bool,
     silence: Option<Pin<Box<Sleep>>>,
+    /// If the tier has a breaker.
+    job: Option<Job>,
+}
+
+/// Requests whose deadlines are shorter than the tier's timeout would never find out that it has hung.
+impl Drop for Call {
+    fn drop(&mut self) {
+        if self.job.as_ref().is_some_and(|job| job.stopped() == Some(Status::Timeout)) {
+            self.tier.breaker.iter().for_each(|breaker| breaker.suspect());
+        }
+    }
 }
 
 impl Stream for Call {
     type Item = Answer;
 
     fn poll_next(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Answer>> {
-        let Self { tier, tally, results, began, heard, is_in_burst, silence } = self.get_mut();
+        let Self { tier, tally, results, began, heard, is_in_burst, silence, .. } = self.get_mut();
         loop {
             if let Poll::Ready(answer) = results.poll_next_unpin(cx) {
                 if let Some((tally, (_, result))) = tally.as_mut().zip(answer.as_ref()) {

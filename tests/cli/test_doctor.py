@@ -117,6 +117,7 @@ ENGINE_CONFIGS = {
     },
     "connector": lambda own: {"kv_connector_module_path": "ferry.vllm.connector", "kv_connector_extra_config": own},
     "sglang": lambda own: {"backend_name": "ferry", "module_path": "ferry.sglang", "interface_v1": 1, "ferry": own},
+    "lmcache": lambda own: {"module_path": "ferry.lmcache", "adapter_params": own | {"flatten": True}},
     "bare": lambda own: own,
 }
 

@@ -75,6 +75,8 @@ TEST(paged_keys_must_have_the_caches_chunk_size) {
   };
   CHECK_STATUS(test::thrown([&] { kv.offload(engine.cache, items("8"), {0, 1, 2, 3}).wait(); }), FERRY_INVALID);
   CHECK_STATUS(test::thrown([&] { kv.restore(engine.cache, items("8"), {0, 1, 2, 3}).wait(); }), FERRY_INVALID);
+  auto of_all = ferry::Keys(std::vector<int>(4), {"model=m", "chunk_size=4", "world_size=2", "worker_id=all"}).items();
+  CHECK_STATUS(test::thrown([&] { kv.offload(engine.cache, of_all, {0, 1, 2, 3}).wait(); }), FERRY_INVALID);
   kv.offload(engine.cache, items("4"), {0, 1, 2, 3}).check();
 }
 

@@ -149,6 +149,9 @@ def test_the_layout_comes_from_the_strides(kv):
         assert PagedCache(other, dims=dims, chunk_tokens=8).restore(kv, ["key"], table).wait() == ferry.Status.NOT_FOUND
     with pytest.raises(ferry.InvalidError, match="chunk_size=4"):
         PagedCache(source, dims="bth", chunk_tokens=8).offload(kv, ferry.Keys(range(4), model="m", chunk_size=4), table)
+    of_all_ranks = ferry.Keys(range(8), model="m", chunk_size=8, world_size=2, worker_id="all")
+    with pytest.raises(ferry.InvalidError, match="a chunk has one key"):
+        PagedCache(source, dims="bth", chunk_tokens=8).offload(kv, of_all_ranks, table)
 
 
 @pytest.mark.parametrize(

@@ -108,6 +108,16 @@ def test_a_silent_tier_is_passed_over_until_it_answers_again(runtime, minio, mem
             assert kv.read("k", 3) == b"new"
 
 
+def test_a_silent_tier_is_passed_over_for_deadlines_shorter_than_its_timeout(runtime, valkey, mem_store):
+    """The tier's own breaker is off, so only the stack can notice."""
+    options = {"tier.front": valkey.url, "tier.front.timeout": "1h", "tier.front.breaker_failures": 0}
+    kv = Kv(runtime, mem_store.url, **options)
+    kv.put({"k": b"1"}).ok()
+    with valkey.frozen():
+        assert kv.exists("k", timeout_ms=100).wait() == "TIMEOUT"
+        eventually(lambda: kv.exists("k", timeout_ms=100).wait() == "OK")
+
+
 def test_a_cache_whose_lock_is_stuck_is_passed_over_and_keeps_no_old_chunk(open_stack, tier_options, last):
     kv = open_stack()
     kv.put({"hit": b"1", "replaced": b"old"}).ok()

@@ -67,7 +67,7 @@ pub struct Push {
     filter: Filter,
 }
 
-/// Print the identity of a model or an adapter, which changes with any byte of its files and not with their place
+/// Print the identity of a model or an adapter, which changes with any byte of its files
 #[derive(clap::Args)]
 #[command(after_help = "\
 Examples:
