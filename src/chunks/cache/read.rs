@@ -10,12 +10,12 @@ use parking_lot::Mutex;
 
 use super::file::CacheFile;
 use super::format::GETS;
-use super::index::{Entry, KeyHash, Stamps, Use};
+use super::index::{Entry, KeyHash, Run, Stamps, Step, Use};
 use super::{Cache, PART, missing};
 use crate::chunks::{Answer, Batch, Destination, IsIntact, Item, Record, Reporter, codec, in_groups};
 use crate::memory::{Crc, FRAME, LayerSums, Layering, Sink, Source, pieces, pipe_parts};
 use crate::runtime::units::MIB;
-use crate::runtime::{Job, Result, Status};
+use crate::runtime::{Error, Job, Result, Status};
 
 /// How often a get starts again because a put has replaced its chunk.
 pub const ATTEMPTS: usize = 3;
@@ -23,6 +23,8 @@ pub const ATTEMPTS: usize = 3;
 const DEVICE_STEP: u64 = 4 * MIB;
 
 type Wanted = Item<Arc<dyn Destination>>;
+/// Items that are copied together, each with its key's hash if that has been worked out.
+type Group = Vec<(Wanted, Option<KeyHash>)>;
 
 /// What the items of a group share. Each group has its own, so that no two threads count on one cache line.
 struct Get {
@@ -30,29 +32,10 @@ struct Get {
     file: Arc<CacheFile>,
     stamps: Stamps,
     job: Job,
-    /// In RAM, what is yet to be added to the shared counts.
-    counts: Mutex<Counts>,
 }
 
-#[derive(Clone, Copy, Default)]
-struct Counts {
-    hits: usize,
-    all: usize,
-    reused_pages: u64,
-}
-
-impl Counts {
-    fn share(self, file: &CacheFile) {
-        file.count_reads(GETS, self.hits, self.all);
-        file.count_reuses(self.reused_pages);
-    }
-}
-
-impl Drop for Get {
-    fn drop(&mut self) {
-        self.counts.get_mut().share(&self.file);
-    }
-}
+/// What the index has of a chunk.
+type Located = (Entry, Step<Vec<Run>>, Result<Record>);
 
 /// A chunk that is ready to be copied.
 struct Found {
@@ -63,6 +46,14 @@ struct Found {
     crc: u32,
     /// The bytes in the cache and their checksum, if it is compressed.
     encoded: Option<(Arc<dyn Source>, u32)>,
+}
+
+/// What a copy has shown, if its chunk turns out to be unchanged.
+enum Verdict {
+    Sound,
+    Damaged(Error),
+    /// The destination's own reason.
+    Refused(Error),
 }
 
 /// A chunk that is copied a layer at a time.
@@ -81,7 +72,7 @@ impl Cache {
         let (is_ram, is_tier, mut hashes) = (file.is_ram, self.attachment.is_tier, Vec::new());
         let new = move || {
             let (cache, file, job) = (self.clone(), file.clone(), job.clone());
-            Arc::new(Get { cache, file, stamps, job, counts: Mutex::default() })
+            Arc::new(Get { cache, file, stamps, job })
         };
         // Layer 0 of every chunk, then layer 1, and so on, so that an engine can start at once.
         if let Some(layering) = items.first().and_then(|item| item.data.layering()).filter(|_| is_ram) {
@@ -90,7 +81,7 @@ impl Cache {
                 true => (DEVICE_STEP * layering.planes as u64, 1),
                 false => (FRAME, (FRAME / layer_bytes).max(1) as usize),
             };
-            let chunks = get.find_all(items, layering, &reporter).await;
+            let chunks = get.find_all(items, layering, &reporter).await?;
             let steps = bands(layering.layers, widest).flat_map(|band| {
                 let some = pieces(0..chunks.len() as u64, step.div_ceil(layer_bytes * band.len() as u64));
                 some.map(move |some| (band.clone(), some.start as usize..some.end as usize))
@@ -112,17 +103,11 @@ impl Cache {
         if is_tier && items.len() > 1 {
             (items, hashes) = new().report_misses(items, &reporter).await?;
         }
-        let items = items.into_iter().zip(hashes.into_iter().map(Some).chain(std::iter::repeat(None))).collect();
-        let groups = in_groups(items, if is_ram { FRAME } else { 0 }, |(item, _)| item.data.likely_size());
-        let copy = move |group: Vec<(Wanted, Option<KeyHash>)>| {
-            let get = new();
-            async move {
-                let wanted = group.iter().filter(|(item, _)| !get.job.is_past_cutoff(item.index));
-                join_all(wanted.map(|(item, hash)| get.copy_whole(item, *hash).map(|result| get.answer(item, result))))
-                    .await
-            }
-        };
-        reporter.share_out(tasks, groups.into_iter(), copy).await
+        let items: Group = items.into_iter().zip(hashes.into_iter().map(Some).chain(std::iter::repeat(None))).collect();
+        // A group's chunks share their trips to a disk's index, which cost as much as reading a small one.
+        let (count, groups) = (items.len().max(1), in_groups(items, FRAME, |(item, _)| item.data.likely_size()));
+        let tasks = if is_ram { tasks } else { (tasks * groups.len() / count).max(4) };
+        reporter.share_out(tasks, groups.into_iter(), move |group| new().copy_group(group)).await
     }
 }
 
@@ -161,49 +146,59 @@ impl Get {
         Ok((hits, found.into_iter().flatten().collect()))
     }
 
-    async fn find_all(self: &Arc<Self>, items: Vec<Wanted>, layering: Layering, reporter: &Reporter) -> Vec<Layered> {
-        let (mut chunks, mut failures) = (Vec::new(), Vec::new());
-        for item in items {
-            match self.find(&item, None).await {
+    async fn locate(&self, items: &Group, ends_at_a_miss: bool) -> Result<Vec<Option<Located>>> {
+        let hash_of = |item: &Wanted| KeyHash::of(item.key.as_bytes());
+        let wanted: Vec<_> =
+            items.iter().map(|(item, hash)| (hash.unwrap_or_else(|| hash_of(item)), item.index)).collect();
+        let (stamps, ttl, touches) = (self.stamps, self.cache.ttl, self.cache.touches);
+        let locate = move |file: &Arc<CacheFile>| {
+            let (mut all, mut reused) = (Vec::with_capacity(wanted.len()), 0);
+            for (hash, index) in wanted {
+                let attempts = std::iter::repeat_with(|| file.find(hash, ttl)).take(ATTEMPTS).map_while(|entry| entry);
+                let mut read = attempts.map(|entry| (entry, file.runs_of(&entry), file.record_of(&entry, true)));
+                match all.push_mut(read.find(|(entry, ..)| file.is_unchanged(entry))) {
+                    Some((entry, ..)) if touches => reused += file.touch(entry, stamps.of(index), Use::Get),
+                    None if ends_at_a_miss => break,
+                    _ => {}
+                }
+            }
+            if touches {
+                file.count_reads(GETS, all.iter().flatten().count(), all.len());
+                file.count_reuses(reused);
+            }
+            all
+        };
+        self.file.read_index(locate).await
+    }
+
+    async fn find_all(
+        self: &Arc<Self>,
+        items: Vec<Wanted>,
+        layering: Layering,
+        reporter: &Reporter,
+    ) -> Result<Vec<Layered>> {
+        // A restore ends at the first chunk that the last store lacks.
+        let (mut chunks, mut failures, is_last) = (Vec::new(), Vec::new(), !self.cache.attachment.is_tier);
+        let items = items.into_iter().map(|item| (item, None)).collect();
+        let located = self.locate(&items, is_last).await?;
+        for ((item, _), located) in items.into_iter().zip(located) {
+            match self.open(&item, located).await {
                 Ok((found, record)) => {
                     let slices = vec![Crc::default(); layering.planes * layering.layers];
                     chunks.push(Layered { item, found, progress: Mutex::new(Some((record, slices, layering.layers))) });
                 }
                 Err(error) => failures.push(self.answer(&item, Err(error))),
             }
-            // A restore ends at the first chunk that the last store lacks.
-            if !failures.is_empty() && !self.cache.attachment.is_tier {
+            if !failures.is_empty() && is_last {
                 break;
             }
         }
         reporter.report(failures);
-        chunks
+        Ok(chunks)
     }
 
-    async fn find(self: &Arc<Self>, item: &Wanted, hash: Option<KeyHash>) -> Result<(Found, Record)> {
-        let Self { cache, file, stamps, counts, .. } = &**self;
-        let (hash, stamp, ttl, touches) =
-            (hash.unwrap_or_else(|| KeyHash::of(item.key.as_bytes())), stamps.of(item.index), cache.ttl, cache.touches);
-        let find = move |file: &Arc<CacheFile>| {
-            let attempts = std::iter::repeat_with(|| file.find(hash, ttl)).take(ATTEMPTS).map_while(|entry| entry);
-            let mut read = attempts.map(|entry| (entry, file.runs_of(&entry), file.record_of(&entry, true)));
-            let found = read.find(|(entry, ..)| file.is_unchanged(entry));
-            let mut new = Counts::default();
-            if touches {
-                let reused_pages = found.as_ref().map_or(0, |(entry, ..)| file.touch(entry, stamp, Use::Get));
-                new = Counts { hits: found.is_some().into(), all: 1, reused_pages };
-            }
-            if !file.is_ram {
-                std::mem::take(&mut new).share(file);
-            }
-            (found, new)
-        };
-        let (found, new) = file.read_index(find).await?;
-        {
-            let Counts { hits, all, reused_pages } = &mut *counts.lock();
-            (*hits, *all, *reused_pages) = (*hits + new.hits, *all + new.all, *reused_pages + new.reused_pages);
-        }
-        let (entry, pages, record) = found.ok_or_else(missing)?;
+    async fn open(self: &Arc<Self>, item: &Wanted, located: Option<Located>) -> Result<(Found, Record)> {
+        let (Self { cache, file, .. }, (entry, pages, record)) = (&**self, located.ok_or_else(missing)?);
         let pages = pages.map_err(|_| Status::Corrupt.error("the list of its pages is damaged"));
         let (pages, mut record) = match pages.and_then(|pages| Ok((pages, record?))) {
             Ok(found) => found,
@@ -228,24 +223,57 @@ impl Get {
         Ok((Found { entry, source, sink, crc, encoded }, record))
     }
 
-    async fn copy_whole(self: &Arc<Self>, item: &Wanted, hash: Option<KeyHash>) -> Result<Record> {
-        let Self { cache, file, job, .. } = &**self;
-        if let Some(turn) = item.data.before_read() {
-            turn.await?;
+    async fn copy_group(self: Arc<Self>, mut left: Group) -> Vec<Answer> {
+        left.retain(|(item, _)| !self.job.is_past_cutoff(item.index));
+        let turns = left.iter().filter_map(|(item, _)| Some(item.data.before_read()?.map(|turn| (item.index, turn))));
+        let (mut answers, mut failure) = (Vec::with_capacity(left.len()), None);
+        for (index, turn) in join_all(turns.collect::<Vec<_>>()).await {
+            let refused = left.extract_if(.., |(item, _)| item.index == index && turn.is_err());
+            answers.extend(refused.map(|(item, _)| self.answer(&item, turn.clone().map(|()| Record::default()))));
         }
         for _ in 0..ATTEMPTS {
-            let (found, record) = self.find(item, hash).await?;
-            let crcs = cache.copy(file, &found.source, &found.sink, PART, cache.checks.verify, job).await;
-            if self.conclude(&found, crcs.map(|crcs| crcs.into_iter().fold(Crc::default(), Crc::then))).await? {
-                return Ok(record);
-            }
-            // A copy that the decoder has cut short may have left writes under way.
-            if found.encoded.is_some() {
-                drop(found);
-                item.data.settled().await;
+            if !left.is_empty() && failure.is_none() {
+                failure = self.attempt(&mut left, &mut answers).await.err();
             }
         }
-        Err(Status::Conflict.error("it kept changing while it was being read"))
+        let error =
+            || failure.clone().unwrap_or_else(|| Status::Conflict.error("it kept changing while it was being read"));
+        answers.extend(left.iter().map(|(item, _)| self.answer(item, Err(error()))));
+        answers
+    }
+
+    /// Answers the items, and leaves those whose chunks were evicted or replaced meanwhile.
+    async fn attempt(self: &Arc<Self>, left: &mut Group, answers: &mut Vec<Answer>) -> Result<()> {
+        let Self { cache, file, job, .. } = &**self;
+        let located = self.locate(left, false).await?;
+        let copies = left.iter().zip(located).map(|((item, _), located)| async move {
+            let (found, record) = self.open(item, located).await?;
+            let crcs = cache.copy(file, &found.source, &found.sink, PART, cache.checks.verify, job).await;
+            let verdict = self.judge(&found, crcs.map(|crcs| crcs.into_iter().fold(Crc::default(), Crc::then))).await?;
+            Ok((found.entry, record, verdict))
+        });
+        let copied: Vec<Result<_>> = join_all(copies).await;
+        let entries: Vec<_> = copied.iter().map(|copy| Some(copy.as_ref().ok()?.0)).collect();
+        let check = move |file: &Arc<CacheFile>| {
+            entries.iter().map(|entry| entry.is_some_and(|entry| !file.is_unchanged(&entry))).collect::<Vec<_>>()
+        };
+        let have_changed = file.read_index(check).await?;
+        for (((item, hash), copy), has_changed) in std::mem::take(left).into_iter().zip(copied).zip(have_changed) {
+            match copy {
+                Ok((_, record, _)) if has_changed => {
+                    // A copy that the decoder has cut short may have left writes under way.
+                    if record.encoding.is_some() {
+                        item.data.settled().await;
+                    }
+                    left.push((item, hash));
+                }
+                Ok((entry, record, verdict)) => {
+                    answers.push(self.answer(&item, self.conclude(entry, verdict).await.map(|()| record)))
+                }
+                Err(error) => answers.push(self.answer(&item, Err(error))),
+            }
+        }
+        Ok(())
     }
 
     /// Gives the chunk's result, if these layers decide it.
@@ -268,29 +296,35 @@ impl Get {
             *left -= band.len();
             *left == 0 || failure.is_some()
         })?;
-        let changed = || Status::Conflict.error("it was evicted or replaced while it was being read");
-        let is_whole = self.conclude(found, failure.map_or_else(|| Ok(layering.sum_up(&slices).0), Err)).await;
-        Some(is_whole.and_then(|is_whole| is_whole.then_some(record).ok_or_else(changed)))
+        Some(match self.judge(found, failure.map_or_else(|| Ok(layering.sum_up(&slices).0), Err)).await {
+            Ok(verdict) if self.file.is_unchanged(&found.entry) => {
+                self.conclude(found.entry, verdict).await.map(|()| record)
+            }
+            Ok(_) => Err(Status::Conflict.error("it was evicted or replaced while it was being read")),
+            Err(error) => Err(error),
+        })
     }
 
-    /// Checks a copy whose bytes had this checksum. False if the chunk was evicted or replaced meanwhile.
-    async fn conclude(&self, found: &Found, copied: Result<Crc>) -> Result<bool> {
-        let (checks, entry) = (&self.cache.checks, found.entry);
-        let (sum, expected, verdict) = match (copied, &found.encoded) {
-            (Ok(crc), _) => (Some(crc).filter(|_| checks.verify), found.crc, Ok(())),
+    /// Judges a copy whose bytes had this checksum.
+    async fn judge(&self, found: &Found, copied: Result<Crc>) -> Result<Verdict> {
+        let (checked, otherwise) = match (copied, &found.encoded) {
+            (Ok(crc), _) => (if self.cache.checks.verify { crc.check(found.crc) } else { Ok(()) }, Verdict::Sound),
             // The decoder may have met damage, or another chunk's bytes. The destination has its own reasons too.
             (Err(error), Some((stored, crc))) if error.status == Status::Corrupt => {
-                (Some(LayerSums::of(&**stored, None).await?.0), *crc, Err(error))
+                (Box::pin(LayerSums::of(&**stored, None)).await?.0.check(*crc), Verdict::Refused(error))
             }
             (Err(error), _) => return Err(error),
         };
-        if !self.file.read_index(move |file| file.is_unchanged(&entry)).await? {
-            return Ok(false);
+        Ok(checked.map_or_else(Verdict::Damaged, |()| otherwise))
+    }
+
+    /// For a chunk that has not changed.
+    async fn conclude(&self, entry: Entry, verdict: Verdict) -> Result<()> {
+        match verdict {
+            Verdict::Sound => self.cache.checks.count(self.cache.checks.verify),
+            Verdict::Damaged(error) => self.discard(entry).await.and(Err(error)),
+            Verdict::Refused(error) => Err(error),
         }
-        if let Some(Err(error)) = sum.map(|sum| sum.check(expected)) {
-            return self.discard(entry).await.and(Err(error));
-        }
-        verdict.and_then(|()| checks.count(checks.verify)).map(|()| true)
     }
 
     async fn discard(&self, entry: Entry) -> Result<()> {
@@ -298,6 +332,6 @@ impl Get {
             file.unlink(&entry);
             (vec![entry], ())
         };
-        self.cache.remove(&self.file, unlink).await
+        Box::pin(self.cache.remove(&self.file, unlink)).await
     }
 }
