@@ -13,7 +13,7 @@ use super::format::GETS;
 use super::index::{Entry, KeyHash, Run, Stamps, Step, Use};
 use super::{Cache, PART, missing};
 use crate::chunks::{Answer, Batch, Destination, IsIntact, Item, Record, Reporter, codec, in_groups};
-use crate::memory::{Crc, FRAME, LayerSums, Layering, Sink, Source, pieces, pipe_parts};
+use crate::memory::{Crc, FRAME, LayerSums, Layering, Sink, Source, pipe_parts};
 use crate::runtime::units::MIB;
 use crate::runtime::{Error, Job, Result, Status};
 
@@ -82,23 +82,27 @@ impl Cache {
                 false => (FRAME, (FRAME / layer_bytes).max(1) as usize),
             };
             let chunks = get.find_all(items, layering, &reporter).await?;
-            let steps = bands(layering.layers, widest).flat_map(|band| {
-                let some = pieces(0..chunks.len() as u64, step.div_ceil(layer_bytes * band.len() as u64));
-                some.map(move |some| (band.clone(), some.start as usize..some.end as usize))
-            });
-            let (steps, shared) = (steps.collect::<Vec<_>>().into_iter(), Arc::new((get, chunks)));
-            let copy = move |(band, some): (Range<usize>, Range<usize>)| {
+            // A visit is one band of one chunk, and a step is enough visits in a row.
+            let (bands, mut steps, mut next) = (bands(layering.layers, widest), Vec::new(), 0);
+            while next < bands.len() * chunks.len() {
+                let visits = step.div_ceil(layer_bytes * bands[next / chunks.len()].len() as u64) as usize;
+                next = steps.push_mut(next..(next + visits).min(bands.len() * chunks.len())).end;
+            }
+            let shared = Arc::new((get, chunks, bands));
+            let copy = move |visits: Range<usize>| {
                 let shared = shared.clone();
                 async move {
-                    let (get, chunks) = &*shared;
-                    let copy = |chunk| {
-                        let copied = get.copy_layers(chunk, layering, band.clone());
+                    let (get, chunks, bands) = &*shared;
+                    let copy = |visit| {
+                        let (chunk, band): (&Layered, _) =
+                            (&chunks[visit % chunks.len()], &bands[visit / chunks.len()]);
+                        let copied = get.copy_layers(chunk, layering, Range::clone(band));
                         copied.map(|result| Some(get.answer(&chunk.item, result?)))
                     };
-                    join_all(chunks[some].iter().map(copy)).await.into_iter().flatten().collect()
+                    join_all(visits.map(copy)).await.into_iter().flatten().collect()
                 }
             };
-            return reporter.share_out(tasks, steps, copy).await;
+            return reporter.share_out(tasks, steps.into_iter(), copy).await;
         }
         if is_tier && items.len() > 1 {
             (items, hashes) = new().report_misses(items, &reporter).await?;
@@ -113,9 +117,9 @@ impl Cache {
 
 /// The layers that are copied together. Each visit to a chunk has a price, so after the first layers, which an engine is
 /// waiting for, the bands of small ones double.
-fn bands(layers: usize, widest: usize) -> impl Iterator<Item = Range<usize>> {
+fn bands(layers: usize, widest: usize) -> Vec<Range<usize>> {
     let next = move |last: &Range<usize>| Some(last.end..layers.min(last.end + last.end.min(widest)));
-    std::iter::successors(Some(0..1), next).take_while(|band| !band.is_empty())
+    std::iter::successors(Some(0..1), next).take_while(|band| !band.is_empty()).collect()
 }
 
 impl Get {
