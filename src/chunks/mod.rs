@@ -10,6 +10,7 @@ mod record;
 mod valkey;
 
 use std::fmt;
+use std::path::Path;
 use std::sync::Arc;
 
 use async_trait::async_trait;
@@ -49,6 +50,9 @@ impl Address {
             Some((scheme, path)) if scheme.eq_ignore_ascii_case("cache") => Ok(Self::Cache(path.to_owned())),
             Some((scheme, rest)) if valkey::SCHEMES.iter().any(|known| known.eq_ignore_ascii_case(scheme)) => {
                 ValkeyUrl::parse(scheme, rest).map(Self::Valkey)
+            }
+            _ if url.starts_with('/') && Path::new(url).join(cache::ARENA_NAME).is_file() => {
+                Err(Error::invalid(format!("{url} holds a node cache: open it as cache://{url}")))
             }
             _ => Location::parse_url_or_path(url, &[&["cache"][..], &valkey::SCHEMES].concat()).map(Self::Objects),
         }

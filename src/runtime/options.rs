@@ -164,6 +164,12 @@ impl Options {
         let shown = if is_name(name) { name } else { "(not a name)" };
         let hint = match Owner::of(name) {
             Some(Owner::Runtime) => Some("; it is one of the runtime's".to_owned()),
+            _ if self.owner == "kv" && name.starts_with("tier") => {
+                Some("; a tier is given as tier.NAME=URL".to_owned())
+            }
+            _ if self.owner == "kv" && name == "max_bytes" => {
+                Some("; only cache:// and mem:// take it, and a tier's is tier.NAME.max_bytes".to_owned())
+            }
             _ => nearest(name, self.known.iter().copied()).map(|near| format!("; the nearest valid one is '{near}'")),
         };
         Err(Error::invalid(format!("unknown {} option '{shown}'{}", self.owner, hint.unwrap_or_default())).about(name))

@@ -78,7 +78,10 @@ impl Location {
                 (_, true) => "lacks a slash after its scheme".to_owned(),
                 _ => "has no scheme".to_owned(),
             };
-            return Err(Error::invalid(format!("the URL {shown}, but must start with one of {}", known.join(", "))));
+            return Err(Error::invalid(format!(
+                "the URL {shown}, but must start with one of {}; a local folder is file:// and its absolute path",
+                known.join(", ")
+            )));
         };
         check_no_secret(rest)?;
         let (authority, path) = rest.split_once('/').unwrap_or((rest, ""));

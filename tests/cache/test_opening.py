@@ -59,6 +59,12 @@ def test_a_url_needs_a_whole_path(runtime, bad):
         Kv(runtime, bad, max_bytes="1MiB")
 
 
+def test_its_plain_path_is_not_opened_as_a_folder_of_files(runtime, tmp_path):
+    Kv(runtime, f"cache://{tmp_path}/cache", max_bytes="1MiB")
+    with pytest.raises(FerryError, match=f"INVALID: .*open it as cache://{tmp_path}/cache"):
+        Kv(runtime, f"{tmp_path}/cache")
+
+
 def test_the_first_size_stands_until_it_is_resized(open_cache):
     first = open_cache(max_bytes="1MiB")
     first.put({"k": b"x"}).ok()

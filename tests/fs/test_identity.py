@@ -106,6 +106,19 @@ def test_the_files_are_read_once_and_their_folder_is_not_written(identify, large
     assert (again.data, again.sizes, os.listdir(large.parent)) == (first.data, [0], ["w.gguf"])
 
 
+@pytest.mark.parametrize("name", ["model.safetensors", "adapter_config.json"])
+def test_a_model_saved_into_a_pulled_folder_is_not_taken_for_the_snapshot(identify, mem, dest, name):
+    for own, data in MODEL.items():
+        mem.write(f"base/{own}", data).ok()
+    mem.pull_model("base", dest).ok()
+    seen = {identify(dest).data}
+    for data in b"tuned", b"again":
+        seen.add(identify(write_tree(dest, {name: data})).data)
+    assert len(seen) == 3
+    push = mem.push_model(dest, "tuned")
+    assert push.wait() == "INVALID" and f"holds two models, {name} and the snapshot" in push.error()
+
+
 def test_a_damaged_or_unwritable_memo_costs_only_time(identify, large, user_cache, monkeypatch):
     first = identify(large).data
     (memo,) = user_cache.glob("ferry/identity-1/*")

@@ -15,6 +15,9 @@ from support.processes import example, run
     ("url", "options", "message"),
     [
         ("tmp/cache", {}, "the URL has no scheme"),
+        ("./cache", {}, "a local folder is file:// and its absolute path"),
+        ("s3://bucket", {"max_bytes": "1GiB"}, "only cache:// and mem:// take it"),
+        ("s3://bucket", {"tiers.ram": "mem://a"}, "a tier is given as tier.NAME=URL"),
         ("ftp://host/dir", {}, "has the scheme 'ftp'"),
         ("file://relative/dir", {}, "three slashes"),
         ("file:///dev/null", {}, "is not a folder"),

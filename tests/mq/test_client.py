@@ -250,6 +250,10 @@ def test_a_bad_url_or_option_is_refused(runtime, kind, address, options, error):
         kind(runtime, address, **options)
 
 
+def test_a_url_may_end_with_a_slash(runtime):
+    assert mq.Server(runtime, "tcp://127.0.0.1:0/").url.rsplit(":", 1)[1].isdigit()
+
+
 def test_a_client_cannot_use_a_wildcard(runtime):
     with pytest.raises(FerryError, match="INVALID: .*wildcard"):
         mq.Client(runtime, mq.ANY_PORT)

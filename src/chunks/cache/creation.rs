@@ -48,10 +48,8 @@ impl<'a> Workshop<'a> {
         self.rename(NEW_INDEX_NAME, INDEX_NAME)?;
         self.rename(NEW_ARENA_NAME, ARENA_NAME)?;
         if old[0].is_some() {
-            log::warn!(
-                "the cache in {} is emptied, since it is damaged or is being resized",
-                self.settings.path.display()
-            );
+            let why = if self.settings.resize { "to resize it" } else { "since it is damaged" };
+            log::warn!("the cache in {} is emptied, {why}", self.settings.path.display());
         }
         Ok(())
     }

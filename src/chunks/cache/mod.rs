@@ -34,6 +34,7 @@ use self::attachment::Attachment;
 use self::claims::OwnClaims;
 use self::direct_io::{DEPTH, DirectIo, DiskChunk, Extent, SEGMENT};
 use self::file::{CacheFile, Lane};
+pub(super) use self::folder::ARENA_NAME;
 use self::folder::Folder;
 #[cfg(test)]
 pub use self::format::region_starts;

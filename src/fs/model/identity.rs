@@ -44,7 +44,8 @@ impl Fs {
 /// The files of a folder or of a cache's snapshot, or else one file with its other parts. Moves `transfer` to their folder.
 async fn find(transfer: &mut Transfer, path: &str) -> Result<(Files, bool)> {
     let files = transfer.model_files().await?;
-    if files.contains_key("refs/main") {
+    // With two models there, either may be the one that is loaded.
+    if files.contains_key("refs/main") && !files.keys().any(|name| revision::is_beside_snapshots(name)) {
         let main = transfer.fs.bytes_of(&transfer.object("refs/main")?, Extent::whole(hash::MAX_BYTES)).await?;
         transfer.enter(&format!("snapshots/{}", hash::parse(&main)?));
         return Ok((transfer.model_files().await?, true));

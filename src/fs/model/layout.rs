@@ -89,7 +89,18 @@ impl Layout {
     /// The folder that holds the files, and its hash if it has one.
     pub fn model_to_push(&self) -> Result<(PathBuf, Option<String>)> {
         let (folder, hash) = match self.main()? {
-            Some(hash) => (self.snapshot(&hash), Some(hash)),
+            Some(hash) => {
+                let mut names = at(&self.root, fs::read_dir(&self.root))?.flatten().map(|entry| entry.file_name());
+                if let Some(name) = names.find(|name| revision::is_beside_snapshots(&name.to_string_lossy())) {
+                    return Err(Error::invalid(format!(
+                        "{} holds two models, {} and the snapshot that refs/main names: push snapshots/{hash}, or move the \
+                         other to a folder of its own",
+                        self.root.display(),
+                        name.display()
+                    )));
+                }
+                (self.snapshot(&hash), Some(hash))
+            }
             None if self.root.join("snapshots").is_dir() => {
                 let root = self.root.display();
                 return Err(Error::invalid(format!(

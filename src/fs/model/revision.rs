@@ -20,6 +20,11 @@ pub fn is_of_model(name: &str) -> bool {
     ![".git/", ".cache/huggingface/", ".ferry/", "lost+found/"].iter().any(|folder| is_inside(name, folder))
 }
 
+/// In a cache's folder, such a file belongs to another model than the snapshots hold, as after a save into that folder.
+pub fn is_beside_snapshots(name: &str) -> bool {
+    !name.contains('/') && (Mode::of(name) == Mode::Full || name.ends_with("config.json"))
+}
+
 /// Leaves only the model's own files.
 pub fn keep_model(files: &mut Files, url: &str) -> Result<()> {
     for (folder, marker) in files.iter().filter_map(|(name, meta)| Some((marked_folder(name)?, meta))) {

@@ -28,7 +28,7 @@ impl Endpoint {
             url.split_once("://").ok_or_else(|| invalid("must start with tcp://, ipc:// or inproc://"))?;
         match scheme.to_ascii_lowercase().as_str() {
             "tcp" => {
-                let parts = rest.rsplit_once(':').filter(|(host, _)| is_host(host));
+                let parts = rest.trim_end_matches('/').rsplit_once(':').filter(|(host, _)| is_host(host));
                 let (host, port) =
                     parts.ok_or_else(|| invalid("must be tcp://HOST:PORT, with an IPv6 host in brackets"))?;
                 let number = if port == "*" { Ok(0) } else { port.parse() };

@@ -140,6 +140,9 @@ impl Tls {
                     };
                     Status::Unavailable.error(format!("TLS: {error} ({advice})"))
                 }
+                Some(rustls::Error::InvalidMessage(_)) => {
+                    Error::transient(format!("TLS: {error} (if that port has no TLS, use http:// or valkey://)"))
+                }
                 _ => Error::transient(format!("TLS: {error}")),
             }
         })
