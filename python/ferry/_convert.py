@@ -5,6 +5,8 @@ import itertools
 import math
 import numbers
 import os
+import re
+import reprlib
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -19,16 +21,38 @@ Duration = float | str | datetime.timedelta
 def c_text(text: StrPath | None) -> Any:
     if text is None:
         return NULL
-    encoded = os.fsencode(text) if isinstance(text, bytes | os.PathLike) else str.encode(text)
+    try:
+        encoded = os.fsencode(text) if isinstance(text, bytes | os.PathLike) else str.encode(text)
+    except TypeError:
+        hint = ": pass its .text" if hasattr(type(text), "text") else ""
+        raise TypeError(f"expected text or a path, not {reprlib.repr(text)}{hint}") from None
     if b"\0" in encoded:
         raise ValueError("text that is passed to Ferry cannot hold a NUL")
     return ffi.new("char[]", encoded)
 
 
 def c_url(url: StrPath) -> Any:
-    """A Path is a local folder, also if it is relative."""
+    """A Path is a local folder, also if it is relative. So is text that no mistyped URL could be, such as "./kv"."""
     is_path = isinstance(url, os.PathLike) and ":/" not in os.fspath(url)
+    is_path = is_path or (isinstance(url, str) and bool(re.match(r"(\.\.?|~)(/|$)", url)))
     return c_text(os.path.join(os.getcwd(), os.path.expanduser(url)) if is_path else url)
+
+
+def c_integers(name: str, values: Any) -> Any:
+    try:
+        return ffi.new("uint32_t[]", values.tolist() if hasattr(values, "tolist") else list(values))
+    except (TypeError, OverflowError) as error:
+        given = (
+            f"{values.dtype} of the shape {tuple(values.shape)}" if hasattr(values, "shape") else reprlib.repr(values)
+        )
+        raise type(error)(f"{name} must be a flat sequence of integers from 0 to 2**32 - 1, not {given}") from None
+
+
+def integer(name: str, value: Any) -> int:
+    """cffi's own error would not name the argument."""
+    if not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, not {value!r}")
+    return value
 
 
 def seconds(name: str, duration: Duration | None) -> float:
@@ -52,6 +76,8 @@ def _pairs(name: str, value: object) -> Iterator[str]:
         for inner, setting in value.items():
             yield from _pairs(name if inner == "url" else f"{name}.{inner}", setting)
     elif isinstance(value, str | bytes | os.PathLike):
+        if name == "tier":
+            raise InvalidError('tier takes a dictionary of names, as in {"ram": {"url": ..., "max_bytes": ...}}')
         yield f"{name}={os.fsdecode(value)}"
     elif isinstance(value, datetime.timedelta):
         yield f"{name}={value // datetime.timedelta(microseconds=1)}us"

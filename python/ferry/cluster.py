@@ -3,7 +3,7 @@
 import math
 from typing import Literal, NamedTuple, Self, Unpack
 
-from ._convert import Duration, c_options, c_text, seconds, text_from
+from ._convert import Duration, c_options, c_text, integer, seconds, text_from
 from .binding import ffi, lib
 from .errors import Status
 from .request import Request, Settings
@@ -83,7 +83,7 @@ class Worker(Handle):
     _kind = "ferry_cluster_worker"
 
     def __init__(self, cluster: Cluster, name: str, role: Role, host: str, port: int, **options: object):
-        arguments = c_text(name), _ROLES[role], c_text(host), port, c_options(options)
+        arguments = c_text(name), _ROLES[role], c_text(host), integer("port", port), c_options(options)
         super().__init__(lib.ferry_cluster_worker_open, cluster._c, *arguments, parent=cluster)
 
     @property

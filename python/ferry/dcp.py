@@ -107,7 +107,7 @@ class FerryFileSystem(filesystem.FileSystemBase):
 
     def version(self, path: Path) -> str | None:
         request = self.handle.stat(self._inside(path))
-        return None if request.wait() == Status.NOT_FOUND else request.check().entries[0].data.decode()
+        return None if request.wait() == Status.NOT_FOUND else (request.check().entries[0].data or b"").decode()
 
     def is_known_empty(self) -> bool:
         try:

@@ -30,6 +30,13 @@ class Status(enum.IntEnum):
     CONFLICT = lib.FERRY_CONFLICT
     IO = lib.FERRY_IO
 
+    def __str__(self) -> str:
+        return self.name
+
+    def __bool__(self) -> bool:
+        # OK is 0, so either answer would mislead someone.
+        raise TypeError("a status is neither true nor false: compare it with Status.OK")
+
 
 class FerryError(OSError):
     status = Status.INTERNAL
@@ -82,5 +89,5 @@ def error_for(status: Status, message: str) -> FerryError:
 
 def check(status: int) -> None:
     """Raises what this thread's last call reported."""
-    if status:
+    if status != 0:
         raise error_for(Status(status), ffi.string(lib.ferry_last_error()).decode(errors="replace"))

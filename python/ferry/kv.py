@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Unpack, overload
 
-from ._convert import StrPath, c_options, c_text, c_url
+from ._convert import StrPath, c_integers, c_options, c_text, c_url
 from .binding import ffi, lib, quick
 from .buffers import Borrowed, Buffer
 from .errors import FerryError, Status
@@ -13,6 +13,8 @@ from .runtime import Handle, Runtime, Service, logger
 Items = Mapping[str, Buffer] | Iterable[tuple[str, Buffer]]
 _MAPPINGS = dict, Mapping
 _ITEMS = ffi.typeof("ferry_item[]")
+# How often a close asks whether the store that it waits for still answers.
+_PATIENCE_SECONDS = 5.0
 
 
 class Kv(Service):
@@ -40,8 +42,8 @@ class Kv(Service):
     def fetch(
         self, keys: Iterable[str], *, prefix: bool = False, local: bool = False, **settings: Unpack[Settings]
     ) -> Request:
-        """A get that needs no buffers: the request's `entries[i].data` has the bytes of key i."""
-        return self._batch(lib.ferry_kv_fetch, _without_buffers(keys), _read_flags(prefix, local), settings)
+        """A get that needs no buffers: the request's `entries[i].data` has the bytes of key i, or None."""
+        return self._batch(lib.ferry_kv_fetch, _without_buffers(keys), _read_flags(prefix, local), settings, _Fetch)
 
     def put(self, items: Items, *, create_only: bool = False, **settings: Unpack[Settings]) -> Request:
         """The buffers must not change until it completes."""
@@ -85,12 +87,18 @@ class Kv(Service):
         try:
             flush = self.flush()
             flush._work.is_unread = self._has_written = False
+            while flush.wait(_PATIENCE_SECONDS) == Status.PENDING:
+                if self.ping(timeout=5, priority=1).wait() in (Status.UNAVAILABLE, Status.TIMEOUT):
+                    return  # The library's close logs what is left, and whether the first tier keeps it.
+                logger.warning("closing: still waiting for puts to reach the last store")
             flush.check()
         except FerryError as error:
             if error.status not in (Status.CLOSED, Status.FORKED, Status.WOULD_DEADLOCK):
                 logger.error("some puts have not reached the last store: %s", error)
 
-    def _batch(self, function: Any, items: "Items | _OnlyKeys", flags: int, settings: Settings) -> Request:
+    def _batch(
+        self, function: Any, items: "Items | _OnlyKeys", flags: int, settings: Settings, kind: type[Request] = Request
+    ) -> Request:
         """Python's loops would cost more than the library does for small chunks, so `map` and `zip` do the looping."""
         keys, buffers = (items, ()) if type(items) is _OnlyKeys else _unzip(items)
         try:
@@ -100,7 +108,23 @@ class Kv(Service):
         borrowed = None if keys is items else Borrowed(writable=function is lib.ferry_kv_get)
         spans = () if borrowed is None else borrowed.spans_of_each(buffers)
         array = quick.new(_ITEMS, list(zip(map(quick.from_buffer, names), map(len, names), *spans, strict=False)))
-        return Request(function, self, array, len(names), borrowed=borrowed, flags=flags, **settings)
+        return kind(function, self, array, len(names), borrowed=borrowed, flags=flags, **settings)
+
+
+class _Fetch(Request):
+    @property
+    def entries(self) -> list[Entry]:
+        entries = super().entries
+        if self.ok_prefix == len(entries):
+            return entries
+        pairs = zip(entries, self.statuses, strict=True)
+        return [entry if status == Status.OK else entry._replace(data=None) for entry, status in pairs]
+
+    @property
+    def data(self) -> bytes | None:
+        if lib.ferry_request_item_count(self.check()._c) != 1:
+            raise ValueError("data and text are for a fetch of one key: look at entries")
+        return self.entries[0].data
 
 
 class _OnlyKeys(list[str]):
@@ -133,7 +157,7 @@ class Keys(Sequence[str]):
 
     def __init__(self, tokens: Iterable[int], *, after: "Keys | None" = None, **options: object):
         """With `after`, the keys of that prompt followed by `tokens`, with no chunk hashed again."""
-        array = ffi.new("uint32_t[]", tokens.tolist() if hasattr(tokens, "tolist") else list(tokens))
+        array = c_integers("tokens", tokens)
         call = (lib.ferry_keys_new,) if after is None else (lib.ferry_keys_extend, after._handle._c)
         self._handle: Handle = self._Handle(*call, array, len(array), c_options(options))
         items, count = lib.ferry_keys_items(self._handle._c), lib.ferry_keys_count(self._handle._c)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, Unpack
 
-from ._convert import c_text
+from ._convert import c_integers, c_text
 from .binding import NULL, ffi, lib
 from .buffers import Borrowed
 from .kv import Keys, Kv
@@ -137,7 +137,7 @@ class PagedCache:
             borrowed.streams.add(torch.cuda.current_stream(self._cuda_device).cuda_stream)
         cache = ffi.new("ferry_paged_cache *", self._fields)
         cache.key_tokens = (keys.tokens(1) or _SEVERAL_KEYS) if isinstance(keys, Keys) and keys else 0
-        table = ffi.new("uint32_t[]", blocks.tolist() if hasattr(blocks, "tolist") else list(blocks))
+        table = c_integers("blocks", blocks)
         return cache, _c_keys(keys, borrowed), len(keys), table, len(table)
 
 

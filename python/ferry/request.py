@@ -35,8 +35,8 @@ class Settings(TypedDict, total=False):
 
 class Entry(NamedTuple):
     name: str
-    #: A key's value, or an object's version.
-    data: bytes
+    #: A key's value, or an object's version. None for a key that `Kv.fetch` did not get.
+    data: bytes | None
     size: int
     modified_ms: int
     is_folder: bool
@@ -58,7 +58,10 @@ def split_settings(options: dict[str, Any]) -> Any:
 def _c_submit(flags: int, streams: set[int], settings: Settings) -> Any:
     if unknown := settings.keys() - Settings.__annotations__.keys():
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
-    submit = quick.new(_SUBMIT, (_SUBMIT_SIZE, flags, settings.get("priority", 0)))
+    try:
+        submit = quick.new(_SUBMIT, (_SUBMIT_SIZE, flags, settings.get("priority", 0)))
+    except (TypeError, OverflowError) as error:
+        raise type(error)(f"priority must be an integer from 1 (first) to 100, not {settings['priority']!r}") from None
     if "timeout" in settings:
         submit.timeout_ms = max(1, math.ceil(min(seconds("timeout", settings["timeout"]) * 1000, _NO_TIMEOUT)))
     if (stream := settings.get("stream")) is not None:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Unpack
 
-from ._convert import FORGET, c_text, c_user, text_from, user_value
+from ._convert import FORGET, c_text, c_user, integer, text_from, user_value
 from .binding import NULL, ffi, lib
 from .buffers import Borrowed, Buffer, pieces
 from .errors import check
@@ -145,8 +145,8 @@ class Checkpoint:
         arguments: Sequence[Any] = [
             c_text(self.path),
             c_text(generation),
-            rank,
-            world_size,
+            integer("rank", rank),
+            integer("world_size", world_size),
             *_c_tensors(tensors, borrowed),
         ]
         return self.fs._call(lib.ferry_checkpoint_save, arguments, options, borrowed)

@@ -115,6 +115,52 @@ def test_a_request_is_no_truth_value(kv):
         bool(kv.exists(["missing"]))
 
 
+def test_a_status_is_no_truth_value_and_prints_its_name(kv):
+    request = kv.exists(["missing"])
+    with pytest.raises(TypeError, match="compare it with Status.OK"):
+        all(request.statuses)
+    assert (str(request.wait()), f"{Status.OK}", f"{Status.OK:d}") == ("NOT_FOUND", "OK", "0")
+
+
+def test_a_fetch_tells_a_miss_from_an_empty_chunk_and_gives_one_key_as_data(kv):
+    kv.put({"a": b"hit", "empty": b""}).check()
+    assert [entry.data for entry in kv.fetch(["a", "missing", "empty"]).entries] == [b"hit", None, b""]
+    assert (kv.fetch(["a"]).data, kv.fetch(["a"]).text, kv.fetch(["empty"]).data) == (b"hit", "hit", b"")
+    with pytest.raises(FileNotFoundError):
+        _ = kv.fetch(["missing"]).data
+    with pytest.raises(ValueError, match="look at entries"):
+        _ = kv.fetch(["a", "empty"]).text
+
+
+def test_an_argument_of_the_wrong_type_is_named(kv, fs):
+    checkpoint = ferry.Checkpoint(fs)
+    cache = ferry.PagedCache([np.zeros((2, 16, 8), np.float16)], dims="bt")
+    for message, mistake in {
+        "priority must .* not 'high'": lambda: kv.exists(["a"], priority="high"),
+        "tokens must .* not 'text'": lambda: ferry.Keys("text", model="m"),
+        r"tokens must .* not int64 of the shape \(1, 9\)": lambda: ferry.Keys(np.ones((1, 9), int), model="m"),
+        r"blocks must .* not \[\[0\]\]": lambda: cache.offload(kv, ["a"], [[0]]),
+        r"Request \w+>: pass its \.text": lambda: checkpoint.save(checkpoint.begin(), {}),
+        "rank must be an integer, not '0'": lambda: checkpoint.save(checkpoint.begin().text, {}, rank="0"),
+    }.items():
+        with pytest.raises(TypeError, match=message):
+            mistake()
+
+
+@pytest.mark.parametrize("tier", [[{"url": "mem://near"}], {"url": "mem://near"}, ["mem://near"], "mem://near"])
+def test_a_tier_needs_a_name(runtime, tier):
+    with pytest.raises(ValueError, match="dictionary of names"):
+        ferry.Kv("mem://far", runtime=runtime, tier=tier)
+
+
+def test_text_is_a_folder_only_if_it_cannot_be_a_mistyped_url(runtime, tmp_path, monkeypatch):
+    monkeypatch.chdir(write_tree(tmp_path, {"in/a": b"1"}) / "in")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert {ferry.Fs(url, runtime=runtime).fetch("a").data for url in (".", "./", "../in", "~/in")} == {b"1"}
+    with pytest.raises(ValueError, match="no scheme"):
+        ferry.Kv("bucket/kv", runtime=runtime)
+
+
 def test_a_request_is_a_future(kv, slow_kv):
     stuck, put, miss = slow_kv.get({"a": bytearray(4)}), kv.put({"a": b"1"}), kv.exists(["b"])
     assert set(itertools.islice(futures.as_completed([stuck, put, miss]), 2)) == {put, miss}
@@ -136,7 +182,8 @@ def test_a_request_is_a_future(kv, slow_kv):
 
 
 @pytest.mark.parametrize("how", ["with", "async with", "close", "runtime"])
-def test_closing_waits_for_writes_and_for_write_behind(runtime, tmp_path, how):
+def test_closing_waits_for_writes_and_for_write_behind(runtime, tmp_path, monkeypatch, how):
+    monkeypatch.setattr(ferry.kv, "_PATIENCE_SECONDS", 0.001)
     kv = ferry.Kv(tmp_path, runtime=runtime, write="behind", tier={"near": "mem://near"})
     for key in range(50):
         kv.put({str(key): bytes(1 << 18)})
@@ -151,6 +198,16 @@ def test_closing_waits_for_writes_and_for_write_behind(runtime, tmp_path, how):
     else:
         {"async with": lambda: asyncio.run(leave()), "close": kv.close, "runtime": runtime.close}[how]()
     assert len(list(ferry.Kv(tmp_path).list())) == 50
+
+
+def test_closing_leaves_puts_in_the_cache_while_the_last_store_is_down(runtime, slow, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(ferry.kv, "_PATIENCE_SECONDS", 0.1)
+    slow.listener.close()
+    tier = {"ram": {"url": f"cache://{tmp_path}/ram", "max_bytes": "1MiB"}}
+    with ferry.Kv(slow.url, runtime=runtime, endpoint=slow.endpoint, region="r", write="behind", tier=tier) as kv:
+        kv.put({"a": b"1"}).check()
+    eventually(lambda: "they wait in tier ram" in caplog.text)
+    assert "not finished within" not in caplog.text
 
 
 def test_a_copy_keeps_its_target_open(runtime, fs, tmp_path):
