@@ -21,12 +21,19 @@ install(FILES ${PROJECT_BINARY_DIR}/FerryConfig.cmake ${PROJECT_BINARY_DIR}/Ferr
   DESTINATION ${config_dir})
 install(FILES ${PROJECT_BINARY_DIR}/ferry.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig)
 install(DIRECTORY deploy/ DESTINATION ${CMAKE_INSTALL_DATADIR}/ferry)
-install(FILES LICENSE README.md CHANGELOG.md DESTINATION ${CMAKE_INSTALL_DATADIR}/doc/ferry)
-install(DIRECTORY docs DESTINATION ${CMAKE_INSTALL_DATADIR}/doc/ferry)
+
+# The manual, and all that it links to.
+set(doc_dir ${CMAKE_INSTALL_DATADIR}/doc/ferry)
+install(DIRECTORY docs examples deploy DESTINATION ${doc_dir} PATTERN __pycache__ EXCLUDE)
+foreach(file LICENSE README.md CHANGELOG.md CONTRIBUTING.md include/ferry.h include/ferry/load.h
+    src/mq/protocol/operations.rs src/fs/model/mode.rs cli/src/llama/prompt.rs)
+  get_filename_component(folder ${file} DIRECTORY)
+  install(FILES ${file} DESTINATION ${doc_dir}/${folder})
+endforeach()
 
 if(SKBUILD)
   find_package(Python REQUIRED COMPONENTS Interpreter)
   execute_process(COMMAND ${Python_EXECUTABLE} ${PROJECT_SOURCE_DIR}/packaging/package.py --notices
     OUTPUT_FILE ${PROJECT_BINARY_DIR}/THIRD-PARTY-LICENSES COMMAND_ERROR_IS_FATAL ANY)
-  install(FILES ${PROJECT_BINARY_DIR}/THIRD-PARTY-LICENSES DESTINATION ${CMAKE_INSTALL_DATADIR}/doc/ferry)
+  install(FILES ${PROJECT_BINARY_DIR}/THIRD-PARTY-LICENSES DESTINATION ${doc_dir})
 endif()

@@ -1,7 +1,9 @@
 // Offloads a prompt from a paged KV cache on the GPU, and restores it into other blocks, layer by layer.
+// Without a GPU, the cache is in host memory.
 //
 //   paged_kv [URL]
 #include <cstdio>
+#include <cstring>
 #include <ferry.hpp>
 #include <numeric>
 
@@ -11,15 +13,16 @@ constexpr uint32_t layers = 8, blocks = 64, block_tokens = 16, chunk_tokens = 32
 constexpr size_t block_bytes = block_tokens * heads * head_bytes;
 
 // As in vLLM with FlashAttention, each layer is one tensor of [K or V][block][token][head][byte].
-static ferry::PagedCache allocate_cache() {
+static ferry::PagedCache allocate_cache(bool on_gpu) {
+  static char host[layers][2 * blocks * block_bytes];
   std::vector<void *> k, v;
   for (uint32_t layer = 0; layer < layers; ++layer) {
-    cu::Ptr tensor;
-    cu::alloc(&tensor, 2 * blocks * block_bytes);
+    cu::Ptr tensor = host[layer];
+    if (on_gpu) cu::alloc(&tensor, sizeof host[layer]);
     k.push_back(tensor);
     v.push_back(tensor + blocks * block_bytes);
   }
-  ferry::PagedCache cache(FERRY_MEMORY_CUDA, k, v);
+  ferry::PagedCache cache(on_gpu ? FERRY_MEMORY_CUDA : FERRY_MEMORY_HOST, k, v);
   cache.block_count = blocks;
   cache.block_tokens = block_tokens;
   cache.chunk_tokens = chunk_tokens;
@@ -43,14 +46,17 @@ static void for_each_block(const ferry::PagedCache &cache, uint32_t layer, const
 }
 
 int main(int argc, char **argv) try {
-  if (const std::string reason = cu::start(); !reason.empty()) {
-    std::printf("This example needs a GPU: %s\n", reason.c_str());
-    return cu::no_gpu;
+  const std::string why_no_gpu = cu::start();
+  const bool on_gpu = why_no_gpu.empty();
+  cu::Stream stream{};
+  ferry::Submit after_stream;
+  if (on_gpu) {
+    cu::stream_create(&stream, cu::non_blocking);
+    after_stream.cuda_stream(stream);
+  } else {
+    std::printf("Using host memory: %s\n", why_no_gpu.c_str());
   }
-  cu::Stream stream;
-  cu::stream_create(&stream, cu::non_blocking);
-  const auto after_stream = ferry::Submit().cuda_stream(stream);
-  const ferry::PagedCache cache = allocate_cache();
+  const ferry::PagedCache cache = allocate_cache(on_gpu);
   const ferry::Kv kv(ferry::Runtime(), argc > 1 ? argv[1] : "mem://paged-kv");
 
   const std::vector<uint32_t> computed{5, 6, 41, 17}, restored{60, 2, 3, 29};
@@ -61,7 +67,8 @@ int main(int argc, char **argv) try {
   // These fills stand for the prefill kernels. The offload waits for them, so this thread need not.
   for (uint32_t layer = 0; layer < layers; ++layer) {
     for_each_block(cache, layer, computed, [&](cu::Ptr block, char content) {
-      cu::fill_async(block, content, block_bytes, stream);
+      if (on_gpu) cu::fill_async(block, content, block_bytes, stream);
+      else std::memset(block, content, block_bytes);
     });
   }
   kv.offload(cache, keys.items(), computed, after_stream).check();
@@ -75,9 +82,10 @@ int main(int argc, char **argv) try {
     if (ready.item_bytes(0) < keys.size()) restore.check();
 
     // This stands for the layer's attention. Any stream may read it now, while the later layers arrive.
-    for_each_block(cache, layer, restored, [](cu::Ptr block, char content) {
+    for_each_block(cache, layer, restored, [&](cu::Ptr block, char content) {
       std::string bytes(block_bytes, '\0');
-      cu::to_host(bytes.data(), block, block_bytes);
+      if (on_gpu) cu::to_host(bytes.data(), block, block_bytes);
+      else std::memcpy(bytes.data(), block, block_bytes);
       if (bytes != std::string(block_bytes, content)) throw std::runtime_error("a block differs");
     });
   }

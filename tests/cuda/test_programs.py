@@ -63,7 +63,11 @@ def test_the_paged_example(variant, file_store):
     assert (done.stdout, done.stderr) == ("32 blocks went out and came back\n", "")
 
 
-@pytest.mark.parametrize("name", ["gpu_check", "paged_kv"])
-def test_without_a_gpu_a_program_says_so(name):
-    done = run(example(name), env={"CUDA_VISIBLE_DEVICES": ""}, code=77)
+def test_without_a_gpu_the_paged_example_uses_host_memory():
+    done = run(example("paged_kv"), env={"CUDA_VISIBLE_DEVICES": ""})
+    assert re.fullmatch("Using host memory: .*\n32 blocks went out and came back\n", done.stdout)
+
+
+def test_without_a_gpu_the_check_says_so():
+    done = run(example("gpu_check"), env={"CUDA_VISIBLE_DEVICES": ""}, code=77)
     assert re.search("there is no CUDA driver|cuInit gave", done.stdout)

@@ -82,6 +82,18 @@ def test_the_command_finds_the_library_from_a_moved_prefix_and_through_a_link(pr
     assert (prefix / "share" / "ferry" / "grafana-dashboard.json").exists()
 
 
+def test_the_installed_examples_build_on_their_own(prefix, tmp_path):
+    run(CMAKE, "-S", prefix / "share/doc/ferry/examples", "-B", tmp_path, f"-DCMAKE_PREFIX_PATH={prefix}")
+    run(CMAKE, "--build", tmp_path, "--target", "dlopen_host")
+    assert run(tmp_path / "dlopen_host", env={"FERRY_LIBRARY": ""}).stdout.startswith("read back: ")
+
+
+def test_the_installed_manual_has_all_that_it_links_to(prefix):
+    pages = (prefix / "share/doc/ferry").rglob("*.md")
+    links = [page.parent / link for page in pages for link in re.findall(r"\]\(([\w./-]+)[#)]", page.read_text())]
+    assert links and [link for link in links if not link.exists()] == []
+
+
 def test_the_package_has_the_licences(prefix):
     notices = (prefix / "share" / "doc" / "ferry" / "THIRD-PARTY-LICENSES").read_text()
     for expected in (
