@@ -37,7 +37,7 @@ pub fn targets(text: &str, options: Options) -> Result<Vec<Target>> {
         let given = adapter.iter().filter(|(name, _)| !NOT_OPTIONS.contains(&name.as_str()));
         let setting =
             |pair: String| Setting::parse(&pair, (!pair.starts_with(RUNTIME_PREFIX)).then(|| place.to_owned()));
-        Target::new(
+        Target::as_written(
             url,
             options.after(given.flat_map(|(name, value)| pairs(name, value)).filter_map(setting).collect())?,
         )

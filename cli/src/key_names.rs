@@ -86,6 +86,14 @@ pub fn without_namespace(key: &str) -> &str {
     key.split_once('/').filter(|(store, _)| store.len() == 24 && is_hex(store)).map_or(key, |it| it.1)
 }
 
+pub fn has_namespace(key: &str) -> bool {
+    without_namespace(key) != key
+}
+
+pub fn has_prefix(key: &str, prefix: &str) -> bool {
+    key.starts_with(prefix) || without_namespace(key).starts_with(prefix)
+}
+
 /// Each run of other characters than letters, digits and `-` is one `_`.
 fn path_in_keys(name: &str) -> String {
     let words: Vec<_> = name.split(|c: char| !c.is_ascii_alphanumeric() && c != '-').collect();

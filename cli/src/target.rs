@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tempfile::TempDir;
 
-use crate::codes::{FERRY_INVALID, FERRY_NOT_FOUND};
+use crate::codes::{FERRY_DENIED, FERRY_INVALID, FERRY_NOT_FOUND};
 use crate::error::{Error, Result, at};
 use crate::library::{Fs, Kv};
 use crate::option_owners::Owner;
@@ -27,7 +27,8 @@ pub struct Options(Vec<Setting>);
 impl Options {
     pub fn parse(pairs: &[String]) -> Result<Self> {
         // The text is not repeated, because it may be a secret.
-        let malformed = || Error::invalid("an option is not of the form name=value");
+        let malformed =
+            || Error::invalid("an option is not of the form name=value; for a file, write options_file=PATH");
         let given = pairs.iter().map(|pair| Setting::parse(pair, None)).collect::<Option<_>>().ok_or_else(malformed)?;
         options_file::expand(given).map(Self).map_err(Error::invalid)
     }
@@ -79,7 +80,15 @@ pub struct Target {
 }
 
 impl Target {
+    /// A cache's folder means the cache, and not its files.
     pub fn new(text: &str, options: Options) -> Result<Self> {
+        let target = Self::as_written(text, options)?;
+        let is_cache = target.path().is_some_and(|path| path.join(CACHE_FILE).is_file());
+        Ok(if is_cache { Self { kind: Kind::Cache, scheme: "cache".to_owned(), ..target } } else { target })
+    }
+
+    /// As the library reads it, for what a server's settings name.
+    pub fn as_written(text: &str, options: Options) -> Result<Self> {
         let (scheme, rest) = match text.split_once("://") {
             Some((scheme, rest)) if scheme.chars().all(|c| c.is_ascii_alphanumeric() || "+-.".contains(c)) => {
                 (scheme.to_ascii_lowercase(), rest.to_owned())
@@ -124,12 +133,6 @@ impl Target {
             }),
         };
         format!("{}://{}", self.scheme, known.map_or("...".to_owned(), |known| format!("{known}{query}")))
-    }
-
-    /// For a command on chunks, to which a cache's folder means the cache and not its one file.
-    pub fn of_chunks(self) -> Self {
-        let is_cache = self.path().is_some_and(|path| path.join(CACHE_FILE).is_file());
-        if is_cache { Self { kind: Kind::Cache, scheme: "cache".to_owned(), ..self } } else { self }
     }
 
     pub fn has_only_keys(&self) -> bool {
@@ -211,7 +214,7 @@ impl Target {
             let head = self.options.0.iter().rfind(|setting| setting.name.strip_prefix("tier.") == Some(name));
             let place = head.and_then(|head| head.place.as_ref()).map(|place| format!("{place}: ")).unwrap_or_default();
             let refusal = || Error::invalid(format!("{place}option tier.{name} must be a URL"));
-            tiers.push((name.to_owned(), if is_url { Self::new(url, options) } else { Err(refusal()) }));
+            tiers.push((name.to_owned(), if is_url { Self::as_written(url, options) } else { Err(refusal()) }));
         }
         tiers
     }
@@ -245,6 +248,17 @@ impl Target {
     pub fn is_absent(&self) -> bool {
         let needed = |path: &Path| if self.kind == Kind::Cache { path.join(CACHE_FILE) } else { path.to_owned() };
         self.path().is_some_and(|path| needed(path).try_exists().is_ok_and(|exists| !exists))
+    }
+
+    /// In a bucket, it is one if a file is under it. One who may not list the bucket sees no folders.
+    pub fn is_folder(&self) -> Result<bool> {
+        if self.kind != Kind::Objects {
+            return Ok(self.path().is_some_and(Path::is_dir));
+        }
+        match self.open_fs()?.first_page() {
+            Err(error) if matches!(error.status, FERRY_DENIED | FERRY_NOT_FOUND) => Ok(false),
+            page => Ok(!page?.is_empty()),
+        }
     }
 
     /// For trying a store without making it. A cache that is absent gets files without names, and a folder a stand-in
@@ -326,7 +340,8 @@ impl Target {
 
     /// For a command that was given no `-r`.
     pub fn not_a_file(&self, status: i32) -> Error {
-        if self.is_absent() || self.rest.contains('*') {
+        let is_missing = status == FERRY_NOT_FOUND && self.is_folder().is_ok_and(|is_folder| !is_folder);
+        if is_missing || self.is_absent() || self.rest.contains('*') {
             return self.nothing_there();
         }
         let advice = if self.has_only_keys() { "all of its keys" } else { "a folder" };
@@ -362,6 +377,19 @@ pub fn size(text: &str) -> std::result::Result<u64, String> {
     units::read(text, "a size, such as 500MiB or 2TB", parse_size)
 }
 
-pub fn duration(text: &str) -> std::result::Result<Duration, String> {
+/// A size to cut a store down to. A small number of bytes is more likely a larger size that lacks its unit.
+pub fn limit(text: &str) -> std::result::Result<u64, String> {
+    match (size(text)?, text.trim()) {
+        (1..units::MIB, text) if !text.ends_with(char::is_alphabetic) => {
+            Err(format!("needs a unit, as in {text}GiB, or {text}B for bytes"))
+        }
+        (size, _) => Ok(size),
+    }
+}
+
+pub fn age(text: &str) -> std::result::Result<Duration, String> {
+    if let Ok(number @ f64::MIN_POSITIVE..f64::INFINITY) = text.trim().parse() {
+        return Err(format!("needs a unit, as in {number}d or {number}h"));
+    }
     units::read(text, "a duration, such as 30min, 12h or 7d", parse_duration)
 }

@@ -43,7 +43,7 @@ def test_a_sound_store_passes_and_nothing_is_left(runtime, kv_store):
 def test_it_names_the_endpoint_region_and_source_of_credentials(minio_tls, tmp_path):
     url, env = f"s3://{minio_tls.new_bucket()}", minio_tls.client_env
     found = checks(url, env=env)
-    assert found["store", "endpoint"]["detail"] == f"{minio_tls.endpoint}/{url[5:]}"
+    assert found["store", "requests go to"]["detail"] == f"{minio_tls.endpoint}/{url[5:]}"
     assert [found["store", name]["detail"] for name in ("region", "credentials")] == ["us-east-1", "AWS_ACCESS_KEY_ID"]
     assert [found["store", name]["result"] for name in ("dns", "connect", "tls", "conditional replace")] == ["ok"] * 4
 

@@ -125,3 +125,14 @@ def test_a_checkpoint_is_verified_and_pruned(runtime, tmp_path):
     shard.write_bytes(shard.read_bytes()[:-1] + b"?")
     [damaged, *_] = rows("verify", tmp_path, code=1)
     assert damaged["type"] == "damaged" and damaged["name"] in released.TENSORS
+
+
+def test_a_file_goes_into_a_buckets_folder_and_never_hides_it(s3, s3_store, tmp_path):
+    write_tree(tmp_path, {"a": b"1", "b": b"2", "llama": b"3"})
+    s3("cp", tmp_path / "a", f"{s3_store.url}/llama/")
+    s3("cp", tmp_path / "b", folder := f"{s3_store.url}/llama")
+    s3("cp", "-", folder, code=2)
+    s3("cp", tmp_path / "llama", tmp_path / "a", s3_store.url, code=2)
+    assert sorted(row["name"] for row in s3("ls", "-r", s3_store.url)) == ["a", "llama/a", "llama/b"]
+    for name, advice in ("llama", "add -r"), ("nope", "there is nothing at"):
+        assert advice in ferry("rm", f"{s3_store.url}/{name}", options=s3_store.options, code=3).stderr

@@ -141,3 +141,24 @@ def test_an_interrupted_bench_removes_its_chunks(minio, bucket, proxied_store, p
     os.write(terminal.master, b"\x03")
     assert terminal.finish() == 128 + signal.SIGINT
     assert proxy.count("PUT") == 20 and minio.s3.list_objects_v2(Bucket=bucket)["KeyCount"] == 0
+
+
+def test_an_interrupted_push_says_to_push_again(proxied_store, proxy, tmp_path):
+    write_tree(tmp_path, {"config.json": b"{}", "weights": b"1"})
+    proxy.rule = lambda exchange: "weights" in exchange.path and exchange.stall()
+    terminal = Terminal("push", tmp_path, proxied_store.url, *flags(proxied_store.options))
+    proxy.await_held()
+    os.write(terminal.master, b"\x03")
+    assert terminal.finish() == 128 + signal.SIGINT and b"push again" in terminal.shown
+
+
+def test_a_mistake_is_told_the_way_round(s3_store, ram_folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert "Hugging Face Hub" in ferry("pull", "org/llama", "out", code=3).stderr
+    assert "options_file=PATH" in ferry("ls", "-o", "kv.conf", code=2).stderr
+    options = s3_store.options | {"max_bytes": "1MiB"}
+    assert "-O the dest" in ferry("cp", "-r", s3_store.url, f"cache://{ram_folder}", options=options, code=2).stderr
+    said = ferry("llama", "--store", "store", "no-such-server", "-m", "model", "-o", "its-own", code=3).stderr
+    assert said.startswith("ferry: no-such-server is not on PATH") and not list(tmp_path.iterdir())
+    said = ferry("llama", "--store", f"cache://{ram_folder}", "true", "-m", "model", "--port", 0, code=2).stderr
+    assert "needs the option max_bytes" in said

@@ -123,7 +123,7 @@ def test_a_removal_makes_no_tier_and_fails_for_one_that_is_down(runtime, tmp_pat
     ferry("gc", tmp_path, "--model", "m", options=down, code=5)
 
 
-def test_a_caches_plain_path_means_the_cache(runtime, ram_cache_store, ram_folder):
+def test_a_caches_plain_path_means_the_cache(runtime, ram_cache_store, ram_folder, tmp_path):
     good, bad, spare = keys(3, model="m")
     kv = Kv(runtime, ram_cache_store.url, max_bytes="1MiB")
     kv.put({good: noise(99), bad: noise(KIB), spare: b""}).ok()
@@ -131,8 +131,41 @@ def test_a_caches_plain_path_means_the_cache(runtime, ram_cache_store, ram_folde
     assert [row.get("name") for row in rows("verify", ram_folder, code=1)] == [bad, None]
     ferry("rm", ram_folder, "--key", spare)
     assert rows("du", ram_folder)[0]["model"] == "m"
+    assert [row["name"] for row in rows("ls", ram_folder)] == [good]
+    assert f"store: cache://{ram_folder}" in ferry("doctor", ram_folder).stdout
+    ferry("cp", "-r", ram_folder, tmp_path)
+    assert Kv(runtime, tmp_path).keys() == [good]
     ferry("gc", ram_folder, "--model", "m")
     assert kv.keys() == []
+
+
+def test_rm_on_a_caches_plain_path_spares_what_awaits_upload(runtime, ram_folder):
+    tier = {"tier.ram": f"cache://{ram_folder}", "tier.ram.max_bytes": "1MiB", "write": "behind"}
+    with Kv(runtime, f"valkey://127.0.0.1:{free_port()}", **tier) as kv:
+        fill(kv, ["waiting"])
+        assert "upload" in ferry("rm", "-r", ram_folder, code=1).stderr
+        assert rows("du", ram_folder)[-1]["backlog_chunks"] == 1
+
+
+def test_a_tiers_keys_are_found_by_prefix_and_copied_only_as_a_tier(runtime, ram_folder, s3_store, disk_cache_store):
+    tier = f"cache://{ram_folder}"
+    fill(Kv(runtime, "mem://last", **{"tier.t": tier, "tier.t.max_bytes": "1MiB"}), ["org/a@1", "org/a@2", "org/b@1"])
+    assert rows("du", tier, "--prefix", "org/a")[0]["entries"] == len(rows("ls", tier, "--prefix", "org/a")) == 2
+    assert "3 of them are a tier's" in ferry("du", tier).stdout
+    assert "is a tier" in ferry("cp", "-r", tier, s3_store.url, *flags(s3_store.options, "-O"), code=2).stderr
+    on(s3_store, "ls", code=3)
+    assert rows("rm", "-r", tier, "--prefix", "org/b")[0]["entries"] == 1
+    ferry("cp", "-r", tier, disk_cache_store.url, options=disk_cache_store.options)
+    assert Kv(runtime, "mem://last", **{"tier.t": disk_cache_store.url}).read("org/a@1", 1000) == noise(1000)
+
+
+def test_a_limit_that_lacks_its_unit_removes_nothing(runtime, tmp_path):
+    fill(kv := Kv(runtime, tmp_path), found := keys(1, model="m"))
+    for flag, advice in ("--max-bytes", "7GiB"), ("--resize", "7GiB"), ("--older-than", "7d"):
+        assert f"needs a unit, as in {advice}" in ferry("gc", tmp_path, flag, 7, code=2).stderr
+    assert "as in 7d" in ferry("pull", tmp_path, tmp_path / "out", "--prune-after", 7, code=2).stderr
+    ferry("gc", tmp_path, "--max-bytes", 1 << 30)
+    assert kv.keys() == found
 
 
 def test_verify_fails_for_a_cache_that_has_lost_its_header(runtime, ram_cache_store, ram_folder):
@@ -161,9 +194,9 @@ def test_gc_by_size_removes_the_oldest_and_a_dry_run_names_them(place, kv):
     fill(kv, old)
     time.sleep(0.05)
     fill(kv, new)
-    *named, total = on(place, "gc", "--max-bytes", "15000", "--dry-run")
+    *named, total = on(place, "gc", "--max-bytes", "15000B", "--dry-run")
     assert (total["entries"], len(kv.keys())) == (25, 40) and {row["name"] for row in named} < set(old)
-    assert on(place, "gc", "--max-bytes", "15000")[-1]["bytes"] == 25_000
+    assert on(place, "gc", "--max-bytes", "15000B")[-1]["bytes"] == 25_000
     assert len(kv.keys()) == 15 and set(new) < set(kv.keys())
 
 
@@ -204,9 +237,7 @@ def test_gc_beside_a_running_server_gives_it_only_misses(place, kv):
     fill(kv, all_keys)
     (server := threading.Thread(target=serve)).start()
     try:
-        assert (
-            sum(on(place, "gc", *rule)[-1]["entries"] for rule in [["--max-bytes", "9000"], ["--model", "m"]] * 2) > 0
-        )
+        assert sum(on(place, "gc", *rule)[-1]["entries"] for rule in [["--max-bytes", "9kB"], ["--model", "m"]] * 2) > 0
         # An empty store would be an error.
         fill(kv, ["another"])
         assert on(place, "verify")[-1]["damaged"] == 0

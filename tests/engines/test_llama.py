@@ -450,6 +450,17 @@ def test_replicas_share_a_bucket_and_outlive_it(cached, stock, tmp_path):
         assert is_hit(ask_both(server, reference, conversation(2)))
 
 
+@pytest.mark.parametrize(("write", "said"), [("through", "only in its tiers"), ("behind", "the next start uploads")])
+def test_a_tier_takes_saves_while_the_store_is_down(cached, tmp_path, write, said):
+    options = {"endpoint": f"http://127.0.0.1:{free_port()}", "max_attempts": 1, "write": write}
+    options |= {"tier.disk": f"cache://{tmp_path}/tier", "tier.disk.max_bytes": "64MiB"}
+    server = cached(ferry=["--store", "s3://anonymous@bucket/prompts", *flags(options)])
+    server.chat(conversation(1))
+    server.restart()
+    assert said in server.output() and "stopping before" not in server.output()
+    assert is_hit(server.chat(conversation(1)))
+
+
 def test_a_short_turn_stores_a_small_part_of_a_long_conversation(cached):
     server, messages = cached("dense", "-fa", "on", "-ctk", "f16", "-ctv", "f16"), conversation(1, 60)
     for turn in range(5):
@@ -494,7 +505,7 @@ def test_a_state_that_would_empty_the_cache_is_not_stored(cached, tmp_path):
     server.chat(conversation(1, 8))
     server.chat(conversation(2, 40))
     server.restart()
-    assert "is too large for cache://" in server.output() and is_hit(server.chat(conversation(1, 8)))
+    assert "at most half of it; ferry gc" in server.output() and is_hit(server.chat(conversation(1, 8)))
 
 
 def test_other_routes_and_errors_are_the_servers_own(cached, stock, tmp_path):

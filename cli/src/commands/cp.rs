@@ -10,7 +10,7 @@ use rustix::fs::OFlags;
 use super::filter::{Copied, Filter};
 use crate::codes::*;
 use crate::error::{Error, Result, at, unless_missing};
-use crate::key_names::Owner;
+use crate::key_names::{Owner, has_namespace};
 use crate::library::{Entry, Fs, batches};
 use crate::patterns::Patterns;
 use crate::target::{Kind, Options, Target};
@@ -24,7 +24,7 @@ const GROUP: usize = 64;
 #[derive(clap::Args)]
 #[command(override_usage = "ferry cp [OPTIONS] <SOURCE>... <DESTINATION>")]
 #[command(after_help = "\
-A file keeps its name in a local folder, or after a final slash. With -r, one folder's contents go into the destination.
+A file keeps its name in a folder that exists, or after a final slash. With -r, one folder's contents go into the destination.
 Several sources go into it under their own names.
 
 Examples:
@@ -145,10 +145,25 @@ impl Copy<'_> {
     }
 
     fn chunks(&mut self, from: &Target, to: &Target) -> Result<()> {
-        let (source, counter) = (from.inspect()?, output::key_counter("copying"));
-        let open = || to.without_tiers().without("resize").open_kv();
+        let advise = |mut error: Error| {
+            if error.status == FERRY_INVALID && from.kind != to.kind && from.kind != Kind::Local {
+                error.message += "; -o gives the source's options, and -O the destination's";
+            }
+            error
+        };
+        let (source, counter) = (from.inspect().map_err(advise)?, output::key_counter("copying"));
+        let open = || to.without_tiers().without("resize").open_kv().map_err(advise);
         let destination = (!self.args.filter.dry_run).then(open).transpose()?;
         source.list("", |page| {
+            // To a store of its own kind, a tier moves as a tier.
+            if from.has_only_keys() && from.kind != to.kind && page.iter().any(|entry| has_namespace(&entry.name)) {
+                return Err(Error::invalid(format!(
+                    "{} is a tier, whose keys start with a prefix for the store behind it, so a server on {} would \
+                     not find them; copy from that store instead",
+                    from.shown(),
+                    to.shown()
+                )));
+            }
             let (page, Some(destination)) = (self.chosen(page)?, &destination) else { return Ok(()) };
             for batch in batches(&page, |entry| entry.size) {
                 let keys: Vec<_> = batch.iter().map(|entry| &*entry.name).collect();
@@ -200,7 +215,10 @@ impl Copy<'_> {
         if is_stdout {
             return source.pump(&ProgressBar::hidden(), |bytes| output::bytes(bytes));
         }
-        if !is_stdin && (to.as_file().is_none() || to.path().is_some_and(|path| path.is_dir())) {
+        if to.as_file().is_none() || to.is_folder()? {
+            if is_stdin || self.args.sources.len() > 1 {
+                return Err(Error::invalid(format!("{} is a folder; the destination needs a file's name", to.shown())));
+            }
             to = to.join(from.name());
         }
         // As cp does, it writes to a device or a pipe, and through a link.
@@ -230,7 +248,7 @@ impl Copy<'_> {
 fn is_file(target: &Target) -> Result<bool> {
     match target.path() {
         Some(path) => Ok(path.exists() && !path.is_dir()),
-        None if target.as_file().is_none() || !target.open_fs()?.first_page()?.is_empty() => Ok(false),
+        None if target.as_file().is_none() || target.is_folder()? => Ok(false),
         None => Ok(unless_missing(super::ls::single_file(target))?.is_some()),
     }
 }

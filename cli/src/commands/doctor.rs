@@ -131,7 +131,8 @@ fn store(report: &mut Report, named: &Target) -> Result<Option<(Kv, Option<TempD
     }
     let (answer, facts) = kv.ping()?;
     for (name, value) in facts.iter().filter(|(name, _)| !name.ends_with("_hits") && !name.ends_with("_misses")) {
-        report.say("info", name, value, None)?;
+        // It includes the bucket, so it is no value for the option of that name.
+        report.say("info", if name == "endpoint" { "requests go to" } else { name }, value, None)?;
     }
     let fact = |name: &str| facts.iter().find(|fact| fact.0 == name).map(|fact| &*fact.1);
     let sizes = [fact("max_bytes"), named.options.get("max_bytes")].map(|size| target::size(size?).ok());

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use super::{ls, now_ms};
 use crate::error::Result;
-use crate::key_names::Owner;
+use crate::key_names::{Owner, has_namespace};
 use crate::library::Entry;
 use crate::output;
 use crate::target::{Kind, Options, Target};
@@ -78,15 +78,17 @@ fn columns([size, entries, oldest, newest, name]: [&str; 5]) -> String {
 }
 
 pub fn run(args: Args, options: Options) -> Result<()> {
-    let target = Target::new(&args.url, options)?.of_chunks();
+    let target = Target::new(&args.url, options)?;
     let (kv, counter) = (target.inspect()?, output::key_counter("listing"));
     let (mut total, mut groups) = (Usage::default(), BTreeMap::<Option<Owner>, Usage>::new());
     // A compressed chunk has an odd size, and a cache lists the original one.
     let (mut sample, mut odd_chunks, mut odd_bytes) = (Vec::new(), 0, 0.0);
+    let mut of_a_tier = 0u64;
     let mut add = |page: Vec<Entry>| {
         counter.inc(page.len() as u64);
         for entry in page {
             let owner = Owner::of(&entry.name);
+            of_a_tier += u64::from(has_namespace(&entry.name) && (owner.is_some() || target.has_only_keys()));
             if entry.size % 2 == 1 && target.kind != Kind::Cache {
                 (odd_chunks, odd_bytes) = (odd_chunks + 1, odd_bytes + entry.size as f64);
                 sample.push(entry.clone());
@@ -119,6 +121,10 @@ pub fn run(args: Args, options: Options) -> Result<()> {
         }));
     }
     rows.push(total.row("total", json!({"type": "total"})));
+    if of_a_tier > 0 {
+        let text = format!("{of_a_tier} of them are a tier's: their keys start with a prefix for the store behind it.");
+        rows.push((text, Value::Null));
+    }
     let sampled = sample.iter().map(|entry| entry.size as f64).sum::<f64>().max(1.0);
     let saved = odd_bytes * (kv.original_sizes(&sample)?.into_iter().sum::<u64>() as f64 / sampled - 1.0);
     if saved > 0.0 {

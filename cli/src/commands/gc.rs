@@ -32,10 +32,10 @@ pub struct Args {
     /// A KV store, a checkpoint's folder, or the local folder of a pulled model
     url: String,
     /// Remove the oldest chunks until the rest are this large
-    #[arg(long, value_name = "SIZE", value_parser = target::size, groups = ["trim", "job"])]
+    #[arg(long, value_name = "SIZE", value_parser = target::limit, groups = ["trim", "job"])]
     max_bytes: Option<u64>,
     /// Remove the chunks that were written longer ago than this
-    #[arg(long, value_name = "DURATION", value_parser = target::duration, groups = ["trim", "job"])]
+    #[arg(long, value_name = "DURATION", value_parser = target::age, groups = ["trim", "job"])]
     older_than: Option<Duration>,
     /// Only the chunks of this model, as du names it: all of them, unless a size or an age is given; may be repeated
     #[arg(long, groups = ["trim", "job"])]
@@ -50,20 +50,20 @@ pub struct Args {
     #[arg(long, groups = ["other", "job"])]
     empty: bool,
     /// Give a cache this size, which empties it unless it has that size already
-    #[arg(long, value_name = "SIZE", value_parser = target::size, groups = ["other", "job"])]
+    #[arg(long, value_name = "SIZE", value_parser = target::limit, groups = ["other", "job"])]
     resize: Option<u64>,
     /// Keep this many generations of a checkpoint
     #[arg(long, value_name = "COUNT", groups = ["other", "job"])]
     keep: Option<u32>,
     /// Remove a pulled model's other snapshots that have not been used for this long
-    #[arg(long, value_name = "DURATION", value_parser = target::duration, groups = ["other", "job"])]
+    #[arg(long, value_name = "DURATION", value_parser = target::age, groups = ["other", "job"])]
     snapshots_unused_for: Option<Duration>,
     #[command(flatten)]
     safety: Safety,
 }
 
 pub fn run(args: Args, options: Options) -> Result<()> {
-    let (target, dry_run) = (Target::new(&args.url, options)?.of_chunks(), args.safety.dry_run);
+    let (target, dry_run) = (Target::new(&args.url, options)?, args.safety.dry_run);
     if (args.empty || args.resize.is_some()) && target.kind != Kind::Cache {
         return Err(Error::invalid("--empty and --resize are for a cache:// URL"));
     }

@@ -1,10 +1,12 @@
+use std::time::Duration;
+
 use serde_json::json;
 
 use super::filter::{Copied, Durable, Filter, Patterns, pairs};
 use crate::error::{Error, Result};
 use crate::library::model_folder;
-use crate::output;
-use crate::target::{Options, Target};
+use crate::target::{self, Options, Target};
+use crate::{output, signals};
 
 /// Download a model or a LoRA adapter, and print the folder to load it from
 #[derive(clap::Args)]
@@ -43,8 +45,8 @@ pub struct Pull {
     #[arg(long, value_name = "DURATION")]
     offline_after: Option<String>,
     /// Remove the other snapshots that have not been used for this long
-    #[arg(long, value_name = "DURATION")]
-    prune_after: Option<String>,
+    #[arg(long, value_name = "DURATION", value_parser = target::age)]
+    prune_after: Option<Duration>,
     /// Also download this folder into that directory; may be repeated
     #[arg(long, num_args = 2, value_names = ["URL", "DIRECTORY"])]
     extra: Vec<String>,
@@ -85,6 +87,13 @@ pub fn pull(args: Pull, options: Options) -> Result<()> {
         return Err(Error::invalid("the directory has a *; give each pattern its own --include or --exclude"));
     }
     let target = Target::new(&args.url, options)?;
+    if target.is_absent() {
+        let mut error = target.nothing_there();
+        if !args.url.starts_with(['/', '.']) && !args.url.contains("://") {
+            error.message += "; pull takes a URL or a path, so for a name on the Hugging Face Hub, use hf download";
+        }
+        return Err(error);
+    }
     let (fs, cache) = (target.open_fs()?, pairs("cache", &args.cache));
     let common = [vec!["identity=true".to_owned()], pairs("durable", &args.durable.durable)].concat();
     let pulled = if let Some(id) = &args.lora {
@@ -93,7 +102,8 @@ pub fn pull(args: Pull, options: Options) -> Result<()> {
         let directory = args.directory.map_or_else(|| model_folder(&args.model_id.unwrap_or_default(), &cache), Ok)?;
         let extra = |pair: &[String]| Ok((target.beside(&pair[0], None)?.open_fs()?, pair[1].clone()));
         let extras: Vec<_> = args.extra.chunks(2).map(extra).collect::<Result<_>>()?;
-        let ages = [pairs("offline_after", &args.offline_after), pairs("prune_after", &args.prune_after)].concat();
+        let prune_after = args.prune_after.map(|age| format!("{}us", age.as_micros()));
+        let ages = [pairs("offline_after", &args.offline_after), pairs("prune_after", &prune_after)].concat();
         fs.pull(&directory, &extras, &[common, ages, pairs("mode", &args.mode), args.patterns.options()].concat())?
     };
     let (path, identity) = (pulled.data().unwrap_or_default(), pulled.entries().pop().map(|entry| entry.data));
@@ -104,7 +114,11 @@ pub fn push(args: Push, options: Options) -> Result<()> {
     let target = Target::new(&args.url, options)?;
     args.filter.check(&target)?;
     let mut copied = Copied::new(&args.filter);
-    copied.add_tree(&target.open_fs()?.push(&args.directory, &args.filter.options())?)?;
+    let pushed = target.open_fs()?.push(&args.directory, &args.filter.options());
+    if pushed.is_err() && signals::check().is_err() && !args.filter.dry_run {
+        output::warn(&format!("interrupted: push again, since pulls of {} may fail until then", target.shown()));
+    }
+    copied.add_tree(&pushed?)?;
     copied.report()
 }
 

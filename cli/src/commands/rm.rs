@@ -8,6 +8,7 @@ use super::filter;
 use super::stack::Stack;
 use crate::codes::{FERRY_INVALID, FERRY_NOT_FOUND};
 use crate::error::{Error, Result, at, unless_missing};
+use crate::key_names::has_prefix;
 use crate::library::Entry;
 use crate::patterns::Patterns;
 use crate::target::{Kind, Options, Target};
@@ -199,7 +200,6 @@ pub fn run(args: Args, options: Options) -> Result<()> {
 fn operand(args: &Args, url: &str, options: &Options, patterns: &Patterns, removal: &mut Removal) -> Result<()> {
     let (target, prefix) = (Target::new(url, options.clone())?, args.prefix.as_deref().unwrap_or_default());
     if !args.key.is_empty() {
-        let target = target.of_chunks();
         let (stack, keys): (_, Vec<_>) = (Stack::open(&target)?, args.key.iter().map(String::as_str).collect());
         let mut entries = Vec::new();
         for (name, size) in args.key.iter().cloned().zip(stack.whole().exists(&keys)?.items()) {
@@ -224,7 +224,7 @@ fn operand(args: &Args, url: &str, options: &Options, patterns: &Patterns, remov
         return removal.local_tree(root, patterns);
     }
     let (stack, counter) = (Stack::open(&target)?, output::key_counter("removing"));
-    let is_wanted = |entry: &Entry| entry.name.starts_with(prefix) && patterns.may_remove(&entry.name);
+    let is_wanted = |entry: &Entry| has_prefix(&entry.name, prefix) && patterns.may_remove(&entry.name);
     let before = removal.entries;
     stack.last.list(prefix, |page| {
         counter.inc(page.len() as u64);

@@ -53,11 +53,10 @@ impl Findings {
 }
 
 pub fn run(args: Args, options: Options) -> Result<()> {
-    let (target, mut findings) =
-        (Target::new(&args.url, options)?.of_chunks().with("verify", true), Findings::default());
+    let (target, mut findings) = (Target::new(&args.url, options)?.with("verify", true), Findings::default());
     // With no options, only the file can be at fault.
     if target.kind == Kind::Cache
-        && let Err(error) = Target::new(&args.url, Options::default())?.of_chunks().inspect()
+        && let Err(error) = Target::new(&args.url, Options::default())?.inspect()
         && error.status == FERRY_INVALID
         && target.path().is_some()
     {

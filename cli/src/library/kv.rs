@@ -7,6 +7,7 @@ use super::{Entry, Memory, Owned, Request, Texts, allocate, c, check};
 use crate::codes::FERRY_FLAG_CUDA_STREAM;
 use crate::error::Result;
 use crate::ffi::{Handle, api, ferry_item, ferry_submit};
+use crate::key_names::has_prefix;
 
 type BatchFn = unsafe extern "C" fn(Handle, *const ferry_item, usize, *const ferry_submit, *mut Handle) -> i32;
 type Facts = Vec<(String, String)>;
@@ -14,27 +15,42 @@ type Facts = Vec<(String, String)>;
 pub struct Kv {
     handle: Arc<Owned>,
     runtime: Arc<Owned>,
+    is_cache: bool,
     /// 0 is the handle's own.
     timeout_ms: u32,
 }
 
 impl Kv {
     pub fn open(runtime_options: &[String], url: &str, options: &[String]) -> Result<Self> {
+        let is_cache = url.starts_with("cache:");
         let (runtime, url, options) = (Owned::runtime(runtime_options)?, c(url)?, Texts::new(options)?);
         // SAFETY: the arguments outlive the call.
         let open = |out| unsafe { (api().kv_open)(runtime.0, url.as_ptr(), options.get(), out) };
-        Ok(Self { handle: Owned::new(api().kv_release, open)?.into(), runtime: runtime.into(), timeout_ms: 0 })
+        Ok(Self {
+            handle: Owned::new(api().kv_release, open)?.into(),
+            runtime: runtime.into(),
+            is_cache,
+            timeout_ms: 0,
+        })
     }
 
-    /// The same store, with this deadline for each get, put and lookup.
+    /// The same store, with this deadline for each get, put, lookup and ping.
     pub fn within(&self, limit: Duration) -> Self {
-        Self { handle: self.handle.clone(), runtime: self.runtime.clone(), timeout_ms: limit.as_millis() as u32 }
+        Self {
+            handle: self.handle.clone(),
+            runtime: self.runtime.clone(),
+            timeout_ms: limit.as_millis() as u32,
+            ..*self
+        }
     }
 
     /// Whether the store answers, and what is known of it either way.
     pub fn ping(&self) -> Result<(Result<()>, Facts)> {
         // SAFETY: the handle is live.
-        let request = Request::run(0, None, |submit, out| unsafe { (api().kv_ping)(self.handle.0, submit, out) })?;
+        let request = Request::run(0, None, |submit, out| unsafe {
+            let submit = ferry_submit { timeout_ms: self.timeout_ms, ..submit.read() };
+            (api().kv_ping)(self.handle.0, &raw const submit, out)
+        })?;
         let facts = request.entries().into_iter().map(|entry| (entry.name, entry.data)).collect();
         Ok((request.ok().map(drop), facts))
     }
@@ -54,8 +70,10 @@ impl Kv {
         answer.map(|()| facts.into_iter().filter_map(|(name, value)| Some((name, value.parse().ok()?))).collect())
     }
 
-    pub fn list(&self, prefix: &str, each: impl FnMut(Vec<Entry>) -> Result<()>) -> Result<()> {
-        let prefix = c(prefix)?;
+    /// In a cache, which reads its whole index anyway, the prefix may also follow a tier's namespace.
+    pub fn list(&self, prefix: &str, mut each: impl FnMut(Vec<Entry>) -> Result<()>) -> Result<()> {
+        let each = |page: Vec<Entry>| each(page.into_iter().filter(|entry| has_prefix(&entry.name, prefix)).collect());
+        let prefix = c(if self.is_cache { "" } else { prefix })?;
         // SAFETY: the arguments outlive the call.
         let list = |token, submit, out| unsafe { (api().kv_list)(self.handle.0, prefix.as_ptr(), token, submit, out) };
         pages(|token| Request::run(0, None, |submit, out| list(token, submit, out)), each)

@@ -54,6 +54,7 @@ pub fn run(settings: &Settings, target: &Target) -> Result<i32> {
     let mut process = Process::start(settings, &scratch)?;
 
     let proxy = Arc::new(Proxy::new(server.clone()));
+    let advice = if store.keeps_backlog { "; the next start uploads those that the tier has" } else { "" };
     let cache = Cache::start(server, sources, store, scratch.folder(), uploads.clone());
     runtime.spawn(proxy.clone().use_cache(cache));
     for listener in listeners {
@@ -66,8 +67,11 @@ pub fn run(settings: &Settings, target: &Target) -> Result<i32> {
     })?;
     runtime.shutdown_timeout(Duration::from_secs(1));
     let flush = std::thread::spawn(move || uploads.flush());
+    if !process.linger(Duration::from_secs(1), || flush.is_finished()) {
+        output::note(&format!("storing the last prompts, for up to {STOP_LIMIT:?}; a second signal stops at once"));
+    }
     if !process.linger(STOP_LIMIT, || flush.is_finished()) {
-        output::warn("stopping before the last prompts were stored");
+        output::warn(&format!("stopping before the last prompts were stored{advice}"));
     }
     Ok(code)
 }

@@ -10,10 +10,10 @@ use std::time::Duration;
 use fastcdc::v2020::StreamCDC;
 use parking_lot::Mutex;
 
-use super::failure;
 use super::manifest::{Blob, HINT_BYTES, Hint, Id, Manifest, Piece};
 use super::prompt::{Mark, Prompt};
-use crate::codes::{FERRY_CORRUPT, FERRY_NOT_FOUND};
+use super::{failure, warn_once};
+use crate::codes::{FERRY_CORRUPT, FERRY_NOT_FOUND, FERRY_TIMEOUT, FERRY_UNAVAILABLE};
 use crate::error::{Error, Result};
 use crate::library::{Kv, Memory};
 use crate::output;
@@ -41,6 +41,9 @@ pub struct Store {
     writer: Kv,
     pub shown: String,
     capacity: Option<u64>,
+    has_tiers: bool,
+    /// What awaits upload outlives this process.
+    pub keeps_backlog: bool,
     /// It is set once the server has loaded its model, before any other call.
     pub key_prefix: OnceLock<String>,
 }
@@ -54,7 +57,19 @@ impl Store {
         let capacity = if target.kind == Kind::Cache { kv.figures()?.get("max_bytes").copied() } else { None };
         let shown = target.shown() + &capacity.map(|bytes| format!(" ({})", output::size(bytes))).unwrap_or_default();
         let (reader, writer) = (kv.within(READ_LIMIT), kv.within(WRITE_LIMIT));
-        Ok(Self { reader, writer, shown, capacity, key_prefix: OnceLock::new() })
+        let tiers: Vec<_> = target.tiers().into_iter().flat_map(|(_, tier)| tier).collect();
+        let keeps_backlog = target.options.get("write") == Some("behind")
+            && tiers.iter().any(|tier| tier.kind == Kind::Cache)
+            && !tiers.iter().any(|tier| tier.shown().starts_with("mem:"));
+        Ok(Self {
+            reader,
+            writer,
+            shown,
+            capacity,
+            has_tiers: !tiers.is_empty(),
+            keeps_backlog,
+            key_prefix: OnceLock::new(),
+        })
     }
 
     fn key(&self, kind: &str, id: Id) -> String {
@@ -126,7 +141,12 @@ impl Store {
     pub fn write(&self, file: &File, prompt: &Prompt, before: &Stored) -> Result<(Manifest, u64)> {
         let size = file.metadata()?.len();
         if self.capacity.is_some_and(|capacity| size > capacity / 2) {
-            return Err(failure(format!("a state of {} is too large for {}", output::size(size), self.shown)));
+            let advice = "one may take at most half of it; ferry gc URL --resize SIZE enlarges it, and empties it";
+            return Err(failure(format!(
+                "a state of {} is too large for {}: {advice}",
+                output::size(size),
+                self.shown
+            )));
         }
         let (manifest, pack_bytes) = self.write_packs(file, size, &before.manifest)?;
         let encoded = manifest.encode();
@@ -199,10 +219,22 @@ impl Store {
         let keys: Vec<_> = objects.iter().map(|(id, _)| self.key(kind, *id)).collect();
         let items: Vec<_> =
             keys.iter().zip(&mut objects).map(|(key, it)| (key.as_str(), Memory::host(&mut it.1))).collect();
-        Ok(self.writer.put(&items, 0)?.ok()?.bytes())
+        if let Err(error) = self.writer.put(&items, 0)?.ok() {
+            // In an outage the put fails, but the tiers keep the chunks.
+            let are_kept = || self.reader.exists(&Vec::from_iter(keys.iter().map(String::as_str)))?.ok();
+            if !(self.has_tiers && matches!(error.status, FERRY_UNAVAILABLE | FERRY_TIMEOUT) && are_kept().is_ok()) {
+                return Err(error);
+            }
+            warn_once("while the store is down, prompts are saved only in its tiers", error.message);
+        }
+        Ok(objects.iter().map(|(_, bytes)| bytes.len() as u64).sum())
     }
 
     pub fn flush(&self) -> Result<()> {
+        if self.keeps_backlog && self.reader.ping()?.0.is_err() {
+            output::note("the store does not answer, so the next start uploads the prompts that the tier has");
+            return Ok(());
+        }
         self.writer.flush()?.ok().map(drop)
     }
 }

@@ -85,7 +85,7 @@ impl Uploads {
                 Counter::StoredBytes.add(written);
                 Counter::Saves.add(1);
                 output::note(&format!(
-                    "saved a state of {}, of which {} was new",
+                    "saved a state of {} by writing {}",
                     output::size(upload.bytes),
                     output::size(written)
                 ));
