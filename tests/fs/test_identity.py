@@ -116,7 +116,7 @@ def test_a_model_saved_into_a_pulled_folder_is_not_taken_for_the_snapshot(identi
         seen.add(identify(write_tree(dest, {name: data})).data)
     assert len(seen) == 3
     push = mem.push_model(dest, "tuned")
-    assert push.wait() == "INVALID" and f"holds two models, {name} and the snapshot" in push.error()
+    assert push.wait() == "INVALID" and f"holds two models, {name} and the snapshot" in push.errors[0]
 
 
 def test_a_damaged_or_unwritable_memo_costs_only_time(identify, large, user_cache, monkeypatch):
