@@ -14,6 +14,7 @@ use super::meter::Access;
 use super::stack::Stack;
 use super::write::{Change, EVERY_LEVEL, Write};
 use crate::chunks::{Batch, Cache, ChunkStore, Content, Destination, Item, PutMode, Record};
+use crate::memory::LayerSums;
 use crate::runtime::codes::FERRY_PRIORITY_PUT;
 use crate::runtime::units::KIB;
 use crate::runtime::{Error, Job, Result, Status};
@@ -103,7 +104,14 @@ impl Uploader {
     async fn upload_pinned(&self, cache: Arc<Cache>, turn: &Turn, job: Job) -> Result<()> {
         let mut upload = cache.begin_upload(self.stack.tiers[0].name_of(&turn.item.key), turn.pins.clone()).await?;
         let result = match upload.chunk.take() {
-            Some((record, source)) => self.put(turn, &record, source, job).await,
+            Some((record, source)) => {
+                let result = self.put(turn, &record, source.clone(), job).await;
+                // The encoder meets damage before a whole pass has shown it, and blames the caller.
+                if result.as_ref().is_err_and(|error| error.status == Status::Invalid) {
+                    let _ = LayerSums::of(&*source.original, None).await;
+                }
+                result
+            }
             None => Ok(()),
         };
         let result = upload.loss().map_or(result, Err);
