@@ -9,12 +9,14 @@ mod objects;
 mod record;
 mod valkey;
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use futures_util::future::BoxFuture;
+use futures_util::FutureExt;
+use futures_util::future::{BoxFuture, join_all};
 use tokio::time::Instant;
 
 pub use self::batch::{Answer, Batch, Item, Results};
@@ -262,6 +264,14 @@ pub trait Destination: Send + Sync {
 
     /// Waits until an attempt that failed can write no more, so that another may begin.
     async fn settled(&self) {}
+}
+
+/// Awaits `before_read` for the items that a store is about to read together. Gives the errors that end some, by index.
+fn before_reads<'a, I: Iterator<Item = (usize, &'a dyn Destination)>>(
+    items: I,
+) -> impl Future<Output = BTreeMap<usize, Error>> + use<'a, I> {
+    let turns = items.filter_map(|(index, data)| Some(data.before_read()?.map(move |turn| Some((index, turn.err()?)))));
+    join_all(turns.collect::<Vec<_>>()).map(|ended| ended.into_iter().flatten().collect())
 }
 
 /// From a store whose bytes can change between their summing and their copying: true if they have not so far.

@@ -157,6 +157,7 @@ mod x86 {
         }};
     }
 
+    /// Both ends of the run must be valid.
     #[target_feature(enable = "avx2")]
     pub unsafe fn store<const STREAMS: bool>(Run { from, to, len, ahead }: Run) {
         for start in (0..len).step_by(LINES) {

@@ -12,7 +12,7 @@ use super::file::CacheFile;
 use super::format::GETS;
 use super::index::{Entry, KeyHash, Run, Stamps, Step, Use};
 use super::{Cache, PART, missing};
-use crate::chunks::{Answer, Batch, Destination, IsIntact, Item, Record, Reporter, codec, in_groups};
+use crate::chunks::{Answer, Batch, Destination, IsIntact, Item, Record, Reporter, before_reads, codec, in_groups};
 use crate::memory::{Crc, FRAME, LayerSums, Layering, Sink, Source, pipe_parts};
 use crate::runtime::units::MIB;
 use crate::runtime::{Error, Job, Result, Status};
@@ -49,7 +49,7 @@ struct Found {
 }
 
 /// What a copy has shown, if its chunk turns out to be unchanged.
-enum Verdict {
+enum Finding {
     Sound,
     Damaged(Error),
     /// The destination's own reason.
@@ -229,12 +229,11 @@ impl Get {
 
     async fn copy_group(self: Arc<Self>, mut left: Group) -> Vec<Answer> {
         left.retain(|(item, _)| !self.job.is_past_cutoff(item.index));
-        let turns = left.iter().filter_map(|(item, _)| Some(item.data.before_read()?.map(|turn| (item.index, turn))));
+        let ended = before_reads(left.iter().map(|(item, _)| (item.index, &*item.data))).await;
         let (mut answers, mut failure) = (Vec::with_capacity(left.len()), None);
-        for (index, turn) in join_all(turns.collect::<Vec<_>>()).await {
-            let refused = left.extract_if(.., |(item, _)| item.index == index && turn.is_err());
-            answers.extend(refused.map(|(item, _)| self.answer(&item, turn.clone().map(|()| Record::default()))));
-        }
+        left.retain(|(item, _)| {
+            ended.get(&item.index).map(|error| answers.push(self.answer(item, Err(error.clone())))).is_none()
+        });
         for _ in 0..ATTEMPTS {
             if !left.is_empty() && failure.is_none() {
                 failure = self.attempt(&mut left, &mut answers).await.err();
@@ -253,15 +252,16 @@ impl Get {
         let copies = left.iter().zip(located).map(|((item, _), located)| async move {
             let (found, record) = self.open(item, located).await?;
             let crcs = cache.copy(file, &found.source, &found.sink, PART, cache.checks.verify, job).await;
-            let verdict = self.judge(&found, crcs.map(|crcs| crcs.into_iter().fold(Crc::default(), Crc::then))).await?;
-            Ok((found.entry, record, verdict))
+            let finding = self.judge(&found, crcs.map(|crcs| crcs.into_iter().fold(Crc::default(), Crc::then))).await?;
+            Ok((found.entry, record, finding))
         });
         let copied: Vec<Result<_>> = join_all(copies).await;
         let entries: Vec<_> = copied.iter().map(|copy| Some(copy.as_ref().ok()?.0)).collect();
         let check = move |file: &Arc<CacheFile>| {
             entries.iter().map(|entry| entry.is_some_and(|entry| !file.is_unchanged(&entry))).collect::<Vec<_>>()
         };
-        let have_changed = file.read_index(check).await?;
+        // Misses need no second trip to a disk's index.
+        let have_changed = if copied.iter().any(Result::is_ok) { file.read_index(check).await? } else { check(file) };
         for (((item, hash), copy), has_changed) in std::mem::take(left).into_iter().zip(copied).zip(have_changed) {
             match copy {
                 Ok((_, record, _)) if has_changed => {
@@ -271,8 +271,8 @@ impl Get {
                     }
                     left.push((item, hash));
                 }
-                Ok((entry, record, verdict)) => {
-                    answers.push(self.answer(&item, self.conclude(entry, verdict).await.map(|()| record)))
+                Ok((entry, record, finding)) => {
+                    answers.push(self.answer(&item, self.conclude(entry, finding).await.map(|()| record)))
                 }
                 Err(error) => answers.push(self.answer(&item, Err(error))),
             }
@@ -301,8 +301,8 @@ impl Get {
             *left == 0 || failure.is_some()
         })?;
         Some(match self.judge(found, failure.map_or_else(|| Ok(layering.sum_up(&slices).0), Err)).await {
-            Ok(verdict) if self.file.is_unchanged(&found.entry) => {
-                self.conclude(found.entry, verdict).await.map(|()| record)
+            Ok(finding) if self.file.is_unchanged(&found.entry) => {
+                self.conclude(found.entry, finding).await.map(|()| record)
             }
             Ok(_) => Err(Status::Conflict.error("it was evicted or replaced while it was being read")),
             Err(error) => Err(error),
@@ -310,24 +310,24 @@ impl Get {
     }
 
     /// Judges a copy whose bytes had this checksum.
-    async fn judge(&self, found: &Found, copied: Result<Crc>) -> Result<Verdict> {
+    async fn judge(&self, found: &Found, copied: Result<Crc>) -> Result<Finding> {
         let (checked, otherwise) = match (copied, &found.encoded) {
-            (Ok(crc), _) => (if self.cache.checks.verify { crc.check(found.crc) } else { Ok(()) }, Verdict::Sound),
+            (Ok(crc), _) => (if self.cache.checks.verify { crc.check(found.crc) } else { Ok(()) }, Finding::Sound),
             // The decoder may have met damage, or another chunk's bytes. The destination has its own reasons too.
             (Err(error), Some((stored, crc))) if error.status == Status::Corrupt => {
-                (Box::pin(LayerSums::of(&**stored, None)).await?.0.check(*crc), Verdict::Refused(error))
+                (Box::pin(LayerSums::of(&**stored, None)).await?.0.check(*crc), Finding::Refused(error))
             }
             (Err(error), _) => return Err(error),
         };
-        Ok(checked.map_or_else(Verdict::Damaged, |()| otherwise))
+        Ok(checked.map_or_else(Finding::Damaged, |()| otherwise))
     }
 
     /// For a chunk that has not changed.
-    async fn conclude(&self, entry: Entry, verdict: Verdict) -> Result<()> {
-        match verdict {
-            Verdict::Sound => self.cache.checks.count(self.cache.checks.verify),
-            Verdict::Damaged(error) => self.discard(entry).await.and(Err(error)),
-            Verdict::Refused(error) => Err(error),
+    async fn conclude(&self, entry: Entry, finding: Finding) -> Result<()> {
+        match finding {
+            Finding::Sound => self.cache.checks.count(self.cache.checks.verify),
+            Finding::Damaged(error) => self.discard(entry).await.and(Err(error)),
+            Finding::Refused(error) => Err(error),
         }
     }
 

@@ -4,7 +4,6 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::FutureExt;
 use futures_util::future::{join_all, try_join_all};
 use tokio::time::sleep;
 
@@ -15,7 +14,7 @@ use super::errors::{code, refusal};
 use super::node::{Lane, Node};
 use super::slots::parse_redirect;
 use crate::chunks::breaker::Access;
-use crate::chunks::{Record, Reporter};
+use crate::chunks::{Record, Reporter, before_reads};
 use crate::memory::FRAME;
 use crate::runtime::{Error, Job, Result, Retry, Status, in_parallel};
 
@@ -136,13 +135,11 @@ impl Dispatch {
 
     /// Ends the gets whose destinations no longer want them.
     async fn before_reads(&self, waiting: &mut VecDeque<Command>) {
-        let turns = waiting.iter().filter_map(|command| match &command.operation {
-            Operation::Get(destination) => {
-                Some(destination.before_read()?.map(|turn| Some((command.index, turn.err()?))))
-            }
+        let gets = waiting.iter().filter_map(|command| match &command.operation {
+            Operation::Get(destination) => Some((command.index, &**destination)),
             _ => None,
         });
-        let ended: BTreeMap<_, _> = join_all(turns.collect::<Vec<_>>()).await.into_iter().flatten().collect();
+        let ended = before_reads(gets).await;
         waiting.retain(|command| {
             ended.get(&command.index).map(|error| self.finish(command, Err(error.clone()))).is_none()
         });
