@@ -11,6 +11,7 @@ from support.abi import FerryError
 from support.checkpoint import Checkpoint, Info, Tensor, share, sliced
 from support.fs import Fs
 from support.kv import KIB, MIB, noise
+from support.proxy import Reply
 
 MANIFEST = "ferry-checkpoint.json"
 
@@ -92,6 +93,18 @@ def test_the_write_itself_is_conditional(proxied, proxy, direct, is_first):
     committed(Checkpoint(direct), b"quick")
     proxy.release()
     assert slow.wait() == "CONFLICT" and Checkpoint(direct).open().read() == {"w": b"quick"}
+
+
+def test_a_store_that_ignores_conditions_is_refused_before_any_shard(proxied, proxy):
+    def rule(it):
+        if it.step == "PUT":
+            _ = it.body
+            it.send(Reply(200, {"etag": '"1"'}, b""))
+
+    proxy.rule, checkpoint = rule, Checkpoint(proxied)
+    save = checkpoint.save(checkpoint.begin(), [whole("w", b"data")])
+    assert save.wait() == "UNSUPPORTED" and "which this store ignores" in save.errors[0]
+    assert not any(".safetensors" in seen.path for seen in proxy.seen)
 
 
 @pytest.mark.parametrize("then", ["nothing", "retries fail", "another commit"])

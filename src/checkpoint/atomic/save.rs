@@ -139,7 +139,7 @@ fn header_of(tensors: &[Saved]) -> Vec<u8> {
 }
 
 impl Checkpoint {
-    /// Some S3-compatible stores refuse a conditional write. One empty object finds that out before any shard is sent.
+    /// Some S3-compatible stores refuse or ignore a condition. One empty object finds that out before any shard is sent.
     async fn check_conditions(&self, generation: Generation) -> Result<()> {
         if self.fs.engine.capabilities().endpoint.is_empty() || self.fs.takes_conditions.load(Relaxed) {
             return Ok(());
@@ -152,10 +152,21 @@ impl Checkpoint {
             Err(error) if error.status != Status::Conflict => return Err(error),
             _ => {}
         }
-        self.fs.takes_conditions.store(true, Relaxed);
+        // Other bytes, or a retry could take the first write for its own.
+        let again = self.write(&probe, vec![0], Condition::Absent).await;
         // If it stays, it goes with its generation.
         let _ = probe.delete().await;
-        Ok(())
+        match again {
+            Ok(()) => Err(Status::Unsupported.error(format!(
+                "{}: an atomic checkpoint needs conditional writes, which this store ignores",
+                self.url()
+            ))),
+            Err(error) if error.status != Status::Conflict => Err(error),
+            Err(_) => {
+                self.fs.takes_conditions.store(true, Relaxed);
+                Ok(())
+            }
+        }
     }
 
     async fn write_shard(
