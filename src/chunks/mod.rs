@@ -24,7 +24,7 @@ use self::batch::{Reporter, in_groups};
 pub use self::breaker::{Access, Breaker, BreakerOptions};
 #[cfg(test)]
 pub use self::cache::region_starts as cache_regions;
-pub use self::cache::{Cache, Event, KeyHold, Pin, Watchlist};
+pub use self::cache::{Cache, Event, KeyHold, Pin, Reader, SmallHit, Watchlist};
 pub use self::content::Content;
 use self::content::Stored;
 use self::objects::Objects;
@@ -224,8 +224,12 @@ impl Checks {
         if self.is_required && !is_verified {
             return Err(Status::Corrupt.error("it has no checksum that Ferry can check, and require_checksum is set"));
         }
-        if is_verified { &self.verified } else { &self.unverified }.inc();
+        self.reads(is_verified).inc();
         Ok(())
+    }
+
+    fn reads(&self, are_verified: bool) -> &Counter {
+        if are_verified { &self.verified } else { &self.unverified }
     }
 }
 

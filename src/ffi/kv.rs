@@ -4,7 +4,7 @@ use std::sync::Arc;
 use super::handle::{self, handle};
 use super::types::{ferry_item, ferry_request, ferry_runtime, ferry_status, ferry_submit};
 use super::{convert, spans, submit};
-use crate::kv::{Item, Kv};
+use crate::kv::{Items, KeyList, Kv};
 use crate::runtime::{Error, Launch, Result, Submit};
 use crate::store::MAX_KEY_BYTES;
 
@@ -20,12 +20,22 @@ enum Uses {
     KeysAndSpans,
 }
 
-pub(super) unsafe fn key_of(item: &ferry_item) -> Result<String> {
-    // SAFETY: the header's rules.
-    match convert::utf8(unsafe { convert::bytes(item.key.cast(), item.key_len, MAX_KEY_BYTES, "key") }?, "key")? {
-        "" => Err(Error::invalid("key is empty")),
-        key => Ok(key.to_owned()),
+pub(super) unsafe fn keys_of(items: &[ferry_item]) -> Result<Arc<KeyList>> {
+    let mut keys = KeyList::with_capacity(items.len(), items.iter().map(|item| item.key_len.min(MAX_KEY_BYTES)).sum());
+    for (index, item) in items.iter().enumerate() {
+        // SAFETY: the header's rules.
+        let bytes = unsafe { convert::bytes(item.key.cast(), item.key_len, MAX_KEY_BYTES, "key") };
+        let key = bytes.and_then(|bytes| match convert::utf8(bytes, "key")? {
+            "" => Err(Error::invalid("key is empty")),
+            key => Ok(key),
+        });
+        keys.push(key.map_err(in_item(index))?);
     }
+    Ok(keys.into())
+}
+
+fn in_item(index: usize) -> impl FnOnce(Error) -> Error {
+    move |error| error.context(format_args!("item {index}"))
 }
 
 unsafe fn batch(
@@ -33,18 +43,17 @@ unsafe fn batch(
     items: *const ferry_item,
     count: usize,
     uses: Uses,
-    run: impl FnOnce(&Kv, Vec<Item>, Submit) -> Result<Launch>,
+    run: impl FnOnce(&Kv, Items, Submit) -> Result<Launch>,
 ) -> impl FnOnce(Submit) -> Result<Launch> {
     // SAFETY: the header's rules.
     move |settings| unsafe {
-        let item = |item: &ferry_item| {
-            let key = key_of(item)?;
-            let spans = spans::spans(item.spans, if uses == Uses::Keys { 0 } else { item.span_count })?;
-            Ok(Item { key, spans })
-        };
-        let numbered = |(index, each)| item(each).map_err(|error: Error| error.context(format_args!("item {index}")));
-        let items = convert::array(items, count, "items")?.iter().enumerate().map(numbered).collect::<Result<_>>()?;
-        run(&*handle::get(kv)?, items, settings)
+        let items = convert::array(items, count, "items")?;
+        let (keys, with_spans) = (keys_of(items)?, if uses == Uses::Keys { &[] } else { items });
+        let mut spans = Vec::with_capacity(with_spans.len());
+        for (index, item) in with_spans.iter().enumerate() {
+            spans.push(spans::spans(item.spans, item.span_count).map_err(in_item(index))?);
+        }
+        run(&*handle::get(kv)?, Items { keys, spans }, settings)
     }
 }
 

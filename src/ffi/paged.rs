@@ -1,10 +1,12 @@
 use std::ffi::{c_char, c_void};
+use std::sync::Arc;
 
 use super::host::{self, UserData};
-use super::kv::{ferry_kv, key_of};
+use super::kv::{ferry_kv, keys_of};
 use super::sized::{self, growable};
 use super::types::{ferry_destroy_fn, ferry_item, ferry_request, ferry_status, ferry_submit};
 use super::{convert, handle, submit};
+use crate::kv::KeyList;
 use crate::kv::paged::{Group, Layout, OnLayer, Prompt, check_layering};
 use crate::memory::Dtype;
 use crate::runtime::{Error, Result};
@@ -75,7 +77,7 @@ unsafe fn prompt(
     count: usize,
     blocks: *const u32,
     table_len: usize,
-) -> Result<(Vec<String>, Prompt)> {
+) -> Result<(Arc<KeyList>, Prompt)> {
     // SAFETY: the header's rules.
     unsafe {
         let cache = convert::required(sized::read(cache)?, "cache")?;
@@ -107,15 +109,10 @@ unsafe fn prompt(
             window_tokens: cache.window_tokens.into(),
             opaque_bytes: cache.block_bytes.into(),
         };
-        Ok((keys_of(keys, count)?, Prompt::new(layout, convert::array(blocks, table_len, "blocks")?, count)?))
-    }
-}
-
-unsafe fn keys_of(keys: *const ferry_item, count: usize) -> Result<Vec<String>> {
-    // SAFETY: the header's rules.
-    unsafe {
-        let key = |(index, item)| key_of(item).map_err(|error: Error| error.context(format_args!("item {index}")));
-        convert::array(keys, count, "keys")?.iter().enumerate().map(key).collect()
+        Ok((
+            keys_of(convert::array(keys, count, "keys")?)?,
+            Prompt::new(layout, convert::array(blocks, table_len, "blocks")?, count)?,
+        ))
     }
 }
 
@@ -138,7 +135,8 @@ pub unsafe extern "C" fn ferry_kv_match(
     // SAFETY: the header's rules.
     unsafe {
         let group = |(index, group): (usize, &ferry_paged_group)| {
-            keys_of(group.keys, group.count)
+            convert::array(group.keys, group.count, "keys")
+                .and_then(|keys| keys_of(keys))
                 .and_then(|keys| Group::new(keys, group.chunk_tokens, group.window_tokens))
                 .map_err(|error| error.context(format_args!("group {index}")))
         };

@@ -17,6 +17,12 @@ pub struct CallerSpans {
     pub allow_short: bool,
 }
 
+impl CallerSpans {
+    pub fn fits(size: u64, room: u64, allow_short: bool) -> bool {
+        size == room || (size < room && allow_short)
+    }
+}
+
 #[async_trait]
 impl Destination for CallerSpans {
     fn room(&self) -> u64 {
@@ -25,7 +31,7 @@ impl Destination for CallerSpans {
 
     fn accept(&self, Record { size, .. }: &Record, _: Option<IsIntact>) -> Result<Arc<dyn Sink>> {
         match self.room() {
-            room if *size == room || (*size < room && self.allow_short) => Ok(Arc::new(self.buffer.clone())),
+            room if Self::fits(*size, room, self.allow_short) => Ok(Arc::new(self.buffer.clone())),
             room => Err(Error::size_mismatch(*size, room)),
         }
     }

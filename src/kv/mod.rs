@@ -5,6 +5,8 @@ mod claim;
 mod copy;
 mod destinations;
 mod fill;
+mod get;
+mod key_list;
 mod meter;
 pub mod paged;
 mod read;
@@ -24,13 +26,14 @@ use futures_util::FutureExt;
 use parking_lot::Mutex;
 
 use self::backlog::Backlog;
-use self::destinations::{Allocated, CallerSpans};
+use self::destinations::Allocated;
+pub use self::key_list::KeyList;
 use self::paged::ToRewrite;
-use self::read::{Read, Wanted};
+use self::read::Read;
 use self::stack::Stack;
 use self::watch::Watch;
 use self::write::{Change, Write};
-use crate::chunks::{Address, Content, Destination, Medium, PutMode};
+use crate::chunks::{Address, Content, Medium, PutMode};
 use crate::memory::{FRAME, PendingBuffers, Spans};
 use crate::runtime::codes::*;
 use crate::runtime::units::{GIB, TIB};
@@ -62,9 +65,10 @@ const MAX_KEYS_TO_REWRITE: usize = 4096;
 /// About half a millisecond of lookups.
 const MOST_QUICK_KEYS: usize = 2048;
 
-pub struct Item {
-    pub key: String,
-    pub spans: Spans,
+pub struct Items {
+    pub keys: Arc<KeyList>,
+    /// For each key, in a get or a put.
+    pub spans: Vec<Spans>,
 }
 
 pub struct Kv {
@@ -94,17 +98,12 @@ impl Kv {
         status
     }
 
-    pub fn get(&self, items: Vec<Item>, submit: Submit) -> Result<Launch> {
-        let (pending, stack) = (self.lease(&items, &submit)?, self.stack.clone());
-        let is_small = pending.is_host_only() && items.iter().map(|item| item.spans.size()).sum::<u64>() <= FRAME;
-        let launch = self.scope.submit(GET, submit, items.len(), move |job| async move {
-            let (buffers, allow_short) = (pending.ready(&job).await?, job.has_flag(FERRY_FLAG_ALLOW_SHORT));
-            let wanted = |Item { key, spans }| {
-                Wanted::new(key, Some(Arc::new(CallerSpans { buffer: buffers.buffer(spans), allow_short })))
-            };
-            let read = Read::new(stack, job.clone(), items.into_iter().map(wanted).collect());
-            read.run(|index, result| _ = job.finish(index, result.map(|record| record.size))).await;
-            Ok(())
+    pub fn get(&self, items: Items, submit: Submit) -> Result<Launch> {
+        let (pending, stack) = (PendingBuffers::new(&self.scope, &submit, &items.spans)?, self.stack.clone());
+        let is_small = pending.is_host_only() && items.spans.iter().map(Spans::size).sum::<u64>() <= FRAME;
+        let launch = self.scope.submit(GET, submit, items.keys.len(), move |job| async move {
+            let buffers = pending.ready(&job).await?;
+            get::into_spans(stack, job, items, buffers).await
         });
         launch.map(|launch| if is_small { self.ram_first(launch) } else { launch })
     }
@@ -116,7 +115,7 @@ impl Kv {
     }
 
     /// A get into memory of our own, which the request hands out as an entry for each item.
-    pub fn fetch(&self, items: Vec<Item>, submit: Submit) -> Result<Launch> {
+    pub fn fetch(&self, Items { keys, .. }: Items, submit: Submit) -> Result<Launch> {
         /// A request that runs out of time has its entries too.
         struct Entries(Job, Vec<Entry>);
         impl Drop for Entries {
@@ -125,14 +124,12 @@ impl Kv {
             }
         }
         let (stack, limit) = (self.stack.clone(), self.max_fetch_bytes);
-        self.scope.submit(FETCH, submit, items.len(), move |job| {
-            let entry = |item: &Item| Entry { name: item.key.clone().into(), ..Entry::default() };
-            let mut entries = Entries(job.clone(), items.iter().map(entry).collect());
-            let memory: Vec<_> = items.iter().map(|_| Allocated::new(limit)).collect();
-            let wanted = items.into_iter().zip(&memory);
-            let wanted =
-                wanted.map(|(item, memory)| Wanted::new(item.key, Some(memory.clone() as Arc<dyn Destination>)));
-            let read = Read::new(stack, job, wanted.collect()).run(move |index, result| {
+        self.scope.submit(FETCH, submit, keys.len(), move |job| {
+            let entry = |key: &str| Entry { name: key.into(), ..Entry::default() };
+            let mut entries = Entries(job.clone(), keys.iter().map(entry).collect());
+            let memory: Vec<_> = keys.iter().map(|_| Allocated::new(limit)).collect();
+            let read = Read::get(stack, job, keys, memory.iter().map(|own| own.clone() as _).enumerate());
+            let read = read.run(move |index, result| {
                 let Entries(job, entries) = &mut entries;
                 let result = result.map(|record| record.size);
                 if let Ok(size) = result {
@@ -148,24 +145,23 @@ impl Kv {
         })
     }
 
-    pub fn exists(&self, items: Vec<Item>, submit: Submit) -> Result<Launch> {
+    pub fn exists(&self, Items { keys, .. }: Items, submit: Submit) -> Result<Launch> {
         let stack = self.stack.clone();
-        let launch = self.scope.submit(EXISTS, submit, items.len(), move |job| async move {
-            let read =
-                Read::new(stack, job.clone(), items.into_iter().map(|item| Wanted::new(item.key, None)).collect());
+        let launch = self.scope.submit(EXISTS, submit, keys.len(), move |job| async move {
+            let read = Read::lookup(stack, job.clone(), keys);
             read.run(|index, result| _ = job.finish(index, result.map(|record| record.size))).await;
             Ok(())
         });
         launch.map(|launch| self.ram_first(launch))
     }
 
-    pub fn put(&self, items: Vec<Item>, submit: Submit) -> Result<Launch> {
+    pub fn put(&self, items: Items, submit: Submit) -> Result<Launch> {
         let [create_only, single] =
             [FERRY_FLAG_CREATE_ONLY, FERRY_FLAG_SINGLE_PUT].map(|flag| submit.flags & flag != 0);
         self.write(PUT, items, submit, Some(PutMode { create_only, single, ..PutMode::default() }))
     }
 
-    pub fn delete(&self, items: Vec<Item>, submit: Submit) -> Result<Launch> {
+    pub fn delete(&self, items: Items, submit: Submit) -> Result<Launch> {
         // The flag for a stream is refused as any other, so the driver is not asked about it first.
         self.write(DELETE, items, Submit { cuda_stream: None, ..submit }, None)
     }
@@ -187,7 +183,7 @@ impl Kv {
     }
 
     pub fn ping(&self, submit: Submit) -> Result<Launch> {
-        let (pending, stack) = (self.lease(&[], &submit)?, self.stack.clone());
+        let (pending, stack) = (PendingBuffers::new(&self.scope, &submit, [])?, self.stack.clone());
         self.scope.submit_one(PING, submit, |job| async move {
             let caches: Vec<_> =
                 stack.tiers.iter().filter_map(|tier| tier.store.clone().as_cache()?.memory()).collect();
@@ -201,20 +197,13 @@ impl Kv {
         })
     }
 
-    fn lease(&self, items: &[Item], submit: &Submit) -> Result<PendingBuffers> {
-        PendingBuffers::new(&self.scope, submit, items.iter().map(|item| &item.spans))
-    }
-
-    fn write(&self, operation: Operation, items: Vec<Item>, submit: Submit, put: Option<PutMode>) -> Result<Launch> {
-        let (pending, stack) = (self.lease(&items, &submit)?, self.stack.clone());
-        self.scope.submit(operation, submit, items.len(), move |job| async move {
-            let buffers = pending.ready(&job).await?;
-            let write =
-                |(index, Item { key, spans })| Write::new(index, key, put.map(|_| Content::new(buffers.buffer(spans))));
-            let (writes, change) = (
-                items.into_iter().enumerate().map(write).collect(),
-                Change { request: stack.next_request(), job, put },
-            );
+    fn write(&self, operation: Operation, items: Items, submit: Submit, put: Option<PutMode>) -> Result<Launch> {
+        let (pending, stack) = (PendingBuffers::new(&self.scope, &submit, &items.spans)?, self.stack.clone());
+        self.scope.submit(operation, submit, items.keys.len(), move |job| async move {
+            let (buffers, mut spans) = (pending.ready(&job).await?, items.spans.into_iter());
+            let mut content = || put.and(spans.next()).map(|spans| Content::new(buffers.buffer(spans)));
+            let writes = items.keys.iter().enumerate().map(|(index, key)| Write::new(index, key.to_owned(), content()));
+            let (writes, change) = (writes.collect(), Change { request: stack.next_request(), job, put });
             stack.write(&change, writes, &|write| _ = change.job.finish(write.index, write.result)).await;
             Ok(())
         })

@@ -15,15 +15,16 @@ use futures_util::future::BoxFuture;
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
 use tokio::sync::oneshot;
-use tokio::time::{Sleep, sleep, timeout};
+use tokio::time::{Instant, Sleep, sleep, timeout};
 
+use super::KeyList;
 use super::claim::MOST_WAITS;
 use super::destinations::Discard;
 use super::fill::Tee;
 use super::meter::Access;
 use super::stack::Stack;
 use super::tier::Call;
-use crate::chunks::{Batch, ChunkStore, Destination, Item, Lookup, Medium, Record, Verdict};
+use crate::chunks::{Batch, ChunkStore, Destination, Item, Lookup, Medium, Reader, Record, Verdict};
 use crate::runtime::codes::{FERRY_FLAG_LOCAL, FERRY_FLAG_PREFETCH, FERRY_FLAG_PREFIX, FERRY_PRIORITY_GET};
 use crate::runtime::{Job, Result, Status};
 
@@ -31,22 +32,16 @@ use crate::runtime::{Job, Result, Status};
 const LONG_LOOKUP: usize = 256;
 
 /// An item of the request.
-pub struct Wanted {
-    key: String,
+#[derive(Default)]
+struct Wanted {
     /// `None` in a lookup.
     destination: Option<Arc<dyn Destination>>,
     /// While a store has the item.
     tee: Option<Arc<Tee>>,
     waits: u8,
-    is_done: bool,
+    is_due: bool,
     /// The level that had it, and its size.
     found: Option<(usize, u64)>,
-}
-
-impl Wanted {
-    pub fn new(key: String, destination: Option<Arc<dyn Destination>>) -> Self {
-        Self { key, destination, tee: None, waits: 0, is_done: false, found: None }
-    }
 }
 
 struct Probe {
@@ -63,6 +58,7 @@ pub struct Read {
     request: u64,
     is_local: bool,
     is_lookup: bool,
+    keys: Arc<KeyList>,
     wanted: Vec<Wanted>,
     /// How many in a row, from the first, are done.
     leading: usize,
@@ -80,32 +76,55 @@ pub struct Read {
 }
 
 impl Read {
-    pub fn new(stack: Arc<Stack>, job: Job, wanted: Vec<Wanted>) -> Self {
-        Self::of(stack.next_request(), job.has_flag(FERRY_FLAG_LOCAL), stack, job, wanted)
+    pub fn lookup(stack: Arc<Stack>, job: Job, keys: Arc<KeyList>) -> Self {
+        let wanted = (0..keys.len()).map(|_| Wanted { is_due: true, ..Wanted::default() }).collect();
+        Self::new(stack, job, keys, wanted, true)
     }
 
-    fn of(request: u64, is_local: bool, stack: Arc<Stack>, job: Job, wanted: Vec<Wanted>) -> Self {
-        let levels = stack.tiers.iter().take_while(|tier| !is_local || tier.medium.is_local()).count();
+    /// Of the keys that have a destination, which comes with its key's index.
+    pub fn get(
+        stack: Arc<Stack>,
+        job: Job,
+        keys: Arc<KeyList>,
+        destinations: impl Iterator<Item = (usize, Arc<dyn Destination>)>,
+    ) -> Self {
+        let mut wanted: Vec<_> = (0..keys.len()).map(|_| Wanted::default()).collect();
+        destinations.for_each(|(index, own)| (wanted[index].destination, wanted[index].is_due) = (Some(own), true));
+        Self::new(stack, job, keys, wanted, false)
+    }
+
+    fn new(stack: Arc<Stack>, job: Job, keys: Arc<KeyList>, wanted: Vec<Wanted>, is_lookup: bool) -> Self {
         Self {
-            is_lookup: wanted.iter().all(|wanted| wanted.destination.is_none()),
-            probed: if job.has_flag(FERRY_FLAG_PREFIX) && wanted.len() > 1 { 0 } else { levels },
-            leading: wanted.iter().take_while(|wanted| wanted.is_done).count(),
-            waiting: vec![Vec::new(); levels],
+            request: stack.next_request(),
+            is_local: job.has_flag(FERRY_FLAG_LOCAL),
+            leading: wanted.iter().take_while(|wanted| !wanted.is_due).count(),
+            waiting: Vec::new(),
             calls: Vec::new(),
             claimed: FuturesUnordered::new(),
             probe: None,
+            probed: 0,
             watchdog: None,
             stack,
             job,
-            request,
-            is_local,
+            is_lookup,
+            keys,
             wanted,
         }
     }
 
+    /// For a request that has been to a store already.
+    pub fn part_of(mut self, request: u64) -> Self {
+        self.request = request;
+        self
+    }
+
     /// Gives each item's result to `on_result`, once, but for those past the cutoff.
     pub async fn run(mut self, mut on_result: impl FnMut(usize, Result<Record>) + Send) {
-        let due: Vec<_> = (0..self.wanted.len()).filter(|index| !self.wanted[*index].is_done).collect();
+        let levels = self.stack.tiers.iter().take_while(|tier| !self.is_local || tier.medium.is_local()).count();
+        let mut due = Vec::from_iter(self.leading..self.wanted.len());
+        due.retain(|index| self.wanted[*index].is_due);
+        self.probed = if self.job.has_flag(FERRY_FLAG_PREFIX) && due.len() > 1 { 0 } else { levels };
+        self.waiting.resize(levels, Vec::new());
         match self.waiting.first_mut() {
             Some(nearest) => *nearest = due,
             None => due.into_iter().for_each(|index| self.pass_over(0, index, &mut on_result)),
@@ -114,11 +133,11 @@ impl Read {
         let mut reach = if self.stack.tiers[0].medium == Medium::RamCache { 1 } else { usize::MAX };
         poll_fn(|cx| {
             loop {
-                (0..self.waiting.len().min(reach)).for_each(|level| self.send(level, &mut on_result));
+                let answered = (0..levels.min(reach)).filter(|level| self.send(*level, &mut on_result)).count();
                 if self.is_done() {
                     return Poll::Ready(());
                 }
-                if !self.take_news(cx, &mut on_result) {
+                if !self.take_news(cx, &mut on_result) && answered == 0 {
                     if std::mem::replace(&mut reach, usize::MAX) == 1 {
                         cx.waker().wake_by_ref();
                     }
@@ -133,55 +152,80 @@ impl Read {
         self.leading == self.wanted.len() || self.job.is_past_cutoff(self.leading)
     }
 
-    /// Sends the items that wait at a level, or only the probe, or none yet.
-    fn send(&mut self, level: usize, on_result: &mut impl FnMut(usize, Result<Record>)) {
+    /// Sends the items that wait at a level, or only the probe, or none yet. True if they have their answers already.
+    fn send(&mut self, level: usize, on_result: &mut impl FnMut(usize, Result<Record>)) -> bool {
         // Only a cache gives its misses together. Those of any other tier are gathered, to go on in order.
         let is_gathering =
             |(nearer, ..): &(usize, _, _)| *nearer < level && !self.stack.tiers[*nearer].medium.is_cache();
-        if self.waiting[level].is_empty() || self.calls.iter().any(is_gathering) {
-            return;
+        if self.waiting[level].is_empty() || self.calls.iter().any(is_gathering) || self.is_done() {
+            return false;
         }
-        let (tier, mut indexes) = (self.stack.tiers[level].clone(), std::mem::take(&mut self.waiting[level]));
-        indexes.retain(|index| !self.job.is_past_cutoff(*index));
-        indexes.sort_unstable();
-        let stale: Vec<_> = indexes.extract_if(.., |index| tier.stale.contains(&self.wanted[*index].key)).collect();
-        stale.into_iter().for_each(|index| self.pass_over(level + 1, index, on_result));
-        let Some(&first) = indexes.first() else { return };
-
-        let (Wanted { key, destination, .. }, mut on_found) = (&self.wanted[first], None);
-        let size = destination.as_ref().map_or(0, |destination| destination.likely_size());
+        let tier = self.stack.tiers[level].clone();
         let is_long_lookup = self.is_lookup && level == 0 && tier.medium.is_cache() && self.wanted.len() > LONG_LOOKUP;
-        if level >= self.probed && (is_long_lookup || !tier.medium.is_cache()) {
-            if self.probe.as_ref().is_some_and(|probe| probe.index < first) {
-                self.waiting[level] = indexes;
-                return;
-            }
-            if self.probe.is_some()
-                || is_long_lookup
-                || tier.store.needs_probe(&tier.name_of(key), size, indexes.len(), &self.job)
-            {
-                let (sender, found) = oneshot::channel();
-                (on_found, self.probe) = (Some(sender), Some(Probe { index: first, level, found: Some(found) }));
-                self.waiting[level] = indexes.split_off(1);
-            }
+        let is_probed = level >= self.probed && (is_long_lookup || !tier.medium.is_cache());
+        let mut indexes = std::mem::take(&mut self.waiting[level]);
+        indexes.sort_unstable();
+        indexes.truncate(indexes.partition_point(|index| !self.job.is_past_cutoff(*index)));
+        if !tier.stale.is_empty() {
+            let stale: Vec<_> = indexes.extract_if(.., |index| tier.stale.contains(&self.keys[*index])).collect();
+            stale.into_iter().for_each(|index| self.pass_over(level + 1, index, on_result));
         }
-        let (request, job) = (self.request, self.job.clone());
+        let Some(&first) = indexes.first() else { return false };
+        if is_probed && self.probe.as_ref().is_some_and(|probe| probe.index < first) {
+            self.waiting[level] = indexes;
+            return false;
+        }
+
+        let (size, mut on_found) = (self.wanted[first].destination.as_ref().map_or(0, |it| it.likely_size()), None);
+        let needs_probe = || tier.store.needs_probe(&tier.name_of(&self.keys[first]), size, indexes.len(), &self.job);
+        if is_probed && (self.probe.is_some() || is_long_lookup || needs_probe()) {
+            let (sender, found) = oneshot::channel();
+            (on_found, self.probe) = (Some(sender), Some(Probe { index: first, level, found: Some(found) }));
+            indexes.remove(0);
+            self.waiting[level] = std::mem::replace(&mut indexes, vec![first]);
+        }
+        if let Some(reader) = self.is_lookup.then(|| tier.ram_reader(self.request, &self.job)).flatten() {
+            self.look_up_now(level, &reader, &indexes, on_result);
+            return true;
+        }
+        let (request, job, keys) = (self.request, self.job.clone(), self.keys.clone());
         let call = if self.is_lookup {
-            let item = |index: usize| Item { index, key: tier.take_name(&mut self.wanted[index].key), data: () };
+            let item = |index: usize| Item { index, key: tier.name_of(&keys[index]), data: () };
             let batch = Batch { items: indexes.into_iter().map(item).collect(), request, job };
             tier.call(Access::Exists, batch, |store, batch| store.exists(batch, Lookup::Size))
         } else {
-            let item = |index: usize| {
-                let data = self.destination(level, index, on_found.take());
-                Item { index, key: tier.take_name(&mut self.wanted[index].key), data }
+            let item = |index: usize| Item {
+                index,
+                key: tier.name_of(&keys[index]),
+                data: self.destination(level, index, on_found.take()),
             };
-            tier.call(
-                Access::Get,
-                Batch { items: indexes.into_iter().map(item).collect(), request, job },
-                ChunkStore::get,
-            )
+            let batch = Batch { items: indexes.into_iter().map(item).collect(), request, job };
+            tier.call(Access::Get, batch, ChunkStore::get)
         };
         self.calls.push((level, first, call));
+        false
+    }
+
+    fn look_up_now(
+        &mut self,
+        level: usize,
+        reader: &Reader,
+        indexes: &[usize],
+        on_result: &mut impl FnMut(usize, Result<Record>),
+    ) {
+        let (tier, keys) = (self.stack.tiers[level].clone(), self.keys.clone());
+        let began = tier.meter.as_ref().map(|meter| (meter, Instant::now()));
+        let item = |place: usize| (indexes[place], &keys[indexes[place]]);
+        let found = reader.look_up(&tier.namespace, indexes.len(), &item, Lookup::Size);
+        let mut tally = began.map(|(meter, began)| (meter.tally(Access::Exists), began.elapsed()));
+        for (&index, record) in indexes.iter().zip(found) {
+            if self.is_done() {
+                return;
+            }
+            let result = reader.hit_or_miss(&keys[index], record);
+            tally.iter_mut().for_each(|(tally, took)| _ = tally.record(*took, result.as_ref().map(|it| it.size)));
+            self.take_result(level, index, result, on_result);
+        }
     }
 
     fn destination(
@@ -190,7 +234,7 @@ impl Read {
         index: usize,
         on_found: Option<oneshot::Sender<()>>,
     ) -> Arc<dyn Destination> {
-        let Wanted { key, destination, tee, waits, .. } = &mut self.wanted[index];
+        let Wanted { destination, tee, waits, .. } = &mut self.wanted[index];
         let data = if self.stack.tiers.len() == 1 { destination.take() } else { destination.clone() };
         let data = data.expect("each item of a get has one");
         if level == 0 && on_found.is_none() {
@@ -202,7 +246,7 @@ impl Read {
         let new = Tee {
             stack: self.stack.clone(),
             level,
-            item: Item { index, key: key.clone(), data },
+            item: Item { index, key: self.keys[index].to_owned(), data },
             request: self.request,
             job: self.job.clone(),
             // The other get may be waiting for the network.
@@ -268,7 +312,7 @@ impl Read {
             Err(_) if tier.is_last() => {}
             Err(status) => {
                 if status == Status::Corrupt {
-                    tier.stale.mark(&wanted.key);
+                    tier.stale.mark(&self.keys[index]);
                 }
                 return self.pass_over(level + 1, index, on_result);
             }
@@ -281,7 +325,7 @@ impl Read {
         match self.waiting.get_mut(level) {
             Some(waiting) => waiting.push(index),
             None => {
-                let cause = format!("{}: it is not in this machine's caches", self.wanted[index].key);
+                let cause = format!("{}: it is not in this machine's caches", &self.keys[index]);
                 self.finish(index, Err(Status::NotFound.error(cause)), on_result);
             }
         }
@@ -302,23 +346,24 @@ impl Read {
             }
             _ => {}
         }
-        self.wanted[index].is_done = true;
-        self.leading += self.wanted[self.leading..].iter().take_while(|wanted| wanted.is_done).count();
+        self.wanted[index].is_due = false;
+        self.leading += self.wanted[self.leading..].iter().take_while(|wanted| !wanted.is_due).count();
         on_result(index, result);
     }
 
     /// Starts a get of the hits that the first tier lacks, which fills the tiers and delivers to nobody.
     fn prefetch(&self) {
-        let far = |wanted: &Wanted| match wanted.found {
-            Some((1.., size)) => Wanted::new(wanted.key.clone(), Some(Arc::new(Discard(size)))),
-            _ => Wanted { is_done: true, ..Wanted::new(String::new(), None) },
+        let far = |(index, wanted): (usize, &Wanted)| match wanted.found {
+            Some((1.., size)) => Some((index, Arc::new(Discard(size)) as _)),
+            _ => None,
         };
-        let (Self { stack, request, is_local, .. }, wanted) = (self, self.wanted.iter().map(far).collect::<Vec<_>>());
-        let count = wanted.iter().filter(|wanted| !wanted.is_done).count() as u32;
-        let permit = stack.prefetches.clone().try_acquire_many_owned(count);
-        let (1.., Ok(permit), Ok(guard)) = (count, permit, stack.scope.enter()) else { return };
+        let (stack, far) = (&self.stack, Vec::from_iter(self.wanted.iter().enumerate().filter_map(far)));
+        let permit = stack.prefetches.clone().try_acquire_many_owned(far.len() as u32);
+        let (1.., Ok(permit), Ok(guard)) = (far.len(), permit, stack.scope.enter()) else { return };
         // No sooner than the gets that somebody is waiting for, and no later than one that will join it.
-        let get = Self::of(*request, *is_local, stack.clone(), Job::background(guard, FERRY_PRIORITY_GET), wanted);
+        let mut get =
+            Self::get(stack.clone(), Job::background(guard, FERRY_PRIORITY_GET), self.keys.clone(), far.into_iter());
+        (get.request, get.is_local) = (self.request, self.is_local);
         let get = timeout(stack.scope.default_timeout().unwrap_or(Duration::MAX), get.run(|_, _| {}));
         let _ = stack.scope.spawn(get.map(|_| drop(permit)));
     }
@@ -330,7 +375,7 @@ impl Drop for Read {
         if self.job.has_flag(FERRY_FLAG_PREFETCH) {
             self.prefetch();
         }
-        let hit = |(index, wanted): (usize, Wanted)| Some((index, wanted.found?.0, wanted.key));
-        self.stack.hits.add(self.wanted.drain(..).enumerate().filter_map(hit));
+        let hit = |(index, wanted): (usize, &Wanted)| Some((index, wanted.found?.0, &self.keys[index]));
+        self.stack.hits.add(self.wanted.iter().enumerate().filter_map(hit));
     }
 }

@@ -20,7 +20,7 @@ const INTERVAL: Duration = Duration::from_millis(250);
 const MOST_HITS: usize = 16384;
 
 /// The place in its request, the level that had it, and the key.
-pub type Hit = (usize, usize, String);
+type Hit = (usize, usize, String);
 
 pub struct RecentHits {
     /// The farthest level that evicts.
@@ -41,11 +41,12 @@ impl RecentHits {
         if stack.hits.deepest == 0 { Ok(()) } else { stack.scope.spawn(pass_on(stack.clone())) }
     }
 
-    pub fn add(&self, new: impl Iterator<Item = Hit>) {
+    pub fn add<'a>(&self, new: impl Iterator<Item = (usize, usize, &'a str)>) {
         if self.deepest > 0 {
             let mut hits = self.hits.lock();
             let had = hits.len();
-            hits.extend(new.filter(|(_, level, _)| *level < self.deepest).take(MOST_HITS - had));
+            let new = new.filter(|(_, level, _)| *level < self.deepest).take(MOST_HITS - had);
+            hits.extend(new.map(|(index, level, key)| (index, level, key.to_owned())));
             if had == 0 && !hits.is_empty() {
                 self.has_hits.notify_one();
             }

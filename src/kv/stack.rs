@@ -62,7 +62,7 @@ impl Stack {
         tiers.sort_by_key(|(tier, _)| std::cmp::Reverse(tier.medium));
         for (tier, own) in &mut tiers {
             let hash = blake3::hash(&[last.store.identity().as_bytes(), &[checking as u8]].concat());
-            tier.namespace = format!("{:.24}", hash.to_hex());
+            tier.namespace = format!("{:.24}/", hash.to_hex());
             checking = if *own == Checking::Off { *own } else { checking };
         }
         let tiers: Vec<_> = tiers.into_iter().rev().map(|(tier, _)| tier).chain([last]).map(Arc::new).collect();

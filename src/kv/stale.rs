@@ -54,6 +54,11 @@ impl Table {
 }
 
 impl StaleKeys {
+    /// True if no key has ever been marked.
+    pub fn is_empty(&self) -> bool {
+        self.table.get().is_none()
+    }
+
     pub fn contains(&self, key: &str) -> bool {
         self.table.get().is_some_and(|table| table.lock().marked_at(key).is_some())
     }

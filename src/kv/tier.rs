@@ -13,7 +13,7 @@ use super::claim::LocalClaims;
 use super::meter::{Access, Meter, Tally};
 use super::stale::StaleKeys;
 use crate::chunks::{
-    self, Address, Answer, Batch, Breaker, BreakerOptions, ChunkStore, LAST_STORE, Lookup, Medium, Results,
+    self, Address, Answer, Batch, Breaker, BreakerOptions, ChunkStore, LAST_STORE, Lookup, Medium, Reader, Results,
 };
 use crate::runtime::metrics::Counter;
 use crate::runtime::units::format_duration;
@@ -27,7 +27,7 @@ pub struct Tier {
     pub name: String,
     pub store: Arc<dyn ChunkStore>,
     pub medium: Medium,
-    /// Its keys start with this, so that handles with different last stores can share it. The last store has none.
+    /// Its keys start with this, which ends in a slash, so that handles with different last stores can share it. The last store has none.
     pub namespace: String,
     /// How long it may go without giving a result.
     pub timeout: Duration,
@@ -105,16 +105,21 @@ impl Tier {
 
     /// What a key is called here. One that the store would refuse, as too long or no path, goes by its hash.
     pub fn name_of(&self, key: &str) -> String {
-        if self.is_last() {
-            return key.to_owned();
+        let name = [&self.namespace, key].concat();
+        match self.namespace.strip_suffix('/').filter(|_| !self.store.can_name(&name)) {
+            Some(namespace) => format!("{namespace}-{}", blake3::hash(key.as_bytes())),
+            None => name,
         }
-        let name = [&self.namespace, "/", key].concat();
-        if self.store.can_name(&name) { name } else { format!("{}-{}", self.namespace, blake3::hash(key.as_bytes())) }
     }
 
     /// Like `name_of`, but a handle's only store takes the key itself, which nothing needs afterwards.
     pub fn take_name(&self, key: &mut String) -> String {
         if self.meter.is_none() { std::mem::take(key) } else { self.name_of(key) }
+    }
+
+    /// For a cache in RAM, which needs no `Call`. It knows each key after the namespace.
+    pub fn ram_reader(&self, request: u64, job: &Job) -> Option<Reader> {
+        self.store.clone().as_cache()?.ram_reader(request, job)
     }
 
     pub fn check_health(&self) -> Result<()> {

@@ -8,7 +8,7 @@ use tokio::time::timeout;
 
 use super::stack::Stack;
 use super::tier::Tier;
-use super::{Item, Kv};
+use super::{Items, KeyList, Kv};
 use crate::chunks::{Cache, Watchlist};
 use crate::runtime::codes::FERRY_PRIORITY_PUT;
 use crate::runtime::{Entry, Launch, Operation, Output, Result, Submit};
@@ -43,9 +43,9 @@ impl Watch {
         Self { caches: stack.tiers.iter().filter_map(watched).collect(), suspects: BTreeSet::new() }
     }
 
-    async fn take_gone(&mut self, new: Vec<Item>) -> Vec<Arc<str>> {
+    async fn take_gone(&mut self, new: &KeyList) -> Vec<Arc<str>> {
         let Self { caches, suspects } = self;
-        suspects.extend(new.into_iter().map(|item| item.key.into()));
+        suspects.extend(new.iter().map(Arc::from));
         for WatchedCache { tier, cache, list } in caches.iter_mut() {
             let removals = ask(tier, cache.removals(list)).await;
             suspects.extend(list.suspects(removals));
@@ -71,11 +71,11 @@ impl Watch {
 }
 
 impl Kv {
-    pub fn watch(&self, items: Vec<Item>, submit: Submit) -> Result<Launch> {
+    pub fn watch(&self, items: Items, submit: Submit) -> Result<Launch> {
         let watch = self.watch.clone();
         self.scope.submit_one(WATCH, submit, |job| async move {
             let entry = |key: Arc<str>| Entry { name: key.to_string().into(), ..Entry::default() };
-            let gone = watch.lock().await.take_gone(items).await;
+            let gone = watch.lock().await.take_gone(&items.keys).await;
             job.set_output(Output::default().with_entries(gone.into_iter().map(entry).collect()));
             Ok(0)
         })

@@ -63,6 +63,21 @@ impl ReadyBuffers {
             spans.has_device().then(|| self.regions.clone().expect("every span is given to PendingBuffers::new"));
         Buffer { leased: LeasedSpans::new(spans, Owner::Caller(self.job.clone()), self.path), regions }
     }
+
+    /// Copies the first `len` bytes of some ranges of `source` to `spans`, with no lease of their own. Both are host memory.
+    pub fn copy_now(
+        &self,
+        source: &Buffer,
+        ranges: impl Iterator<Item = Range<u64>> + Clone,
+        spans: &Spans,
+        len: u64,
+        crc: Option<&mut Crc>,
+    ) {
+        assert!(source.regions.is_none() && !spans.has_device());
+        let from = ranges.flat_map(|range| source.leased.spans.within(range));
+        // SAFETY: the source is valid under its lease, and the spans while the job is held.
+        unsafe { SpanCopier::new(from, spans.within(0..len), self.path.for_size(len).streams).copy(len as usize, crc) }
+    }
 }
 
 /// Spans under lease.
@@ -144,7 +159,7 @@ enum Owner {
 
 impl LeasedSpans {
     fn new(spans: Spans, owner: Owner, path: DataPath) -> Lease {
-        Counted::new(Self { spans, host_copy: Mutex::default(), path, owner })
+        Counted::new(Self { path: path.for_size(spans.size()), spans, host_copy: Mutex::default(), owner })
     }
 
     pub fn job(&self) -> Option<&Job> {

@@ -4,6 +4,8 @@ use std::sync::LazyLock;
 
 use crate::runtime::{Options, Result, Shared};
 
+const SHORTEST_STREAM: u64 = 8 << 10;
+
 #[derive(Clone, Copy)]
 pub struct DataPath {
     /// Copies use non-temporal stores.
@@ -25,6 +27,11 @@ impl DataPath {
 
     pub fn of(runtime: &Shared) -> Self {
         runtime.attached().map_or_else(|_| Self::default(), |path| *path)
+    }
+
+    /// For a whole chunk. The fence after a non-temporal copy costs more than a short one saves.
+    pub(super) fn for_size(self, size: u64) -> Self {
+        Self { streams: self.streams && size >= SHORTEST_STREAM, ..self }
     }
 
     /// `signature` is what CPUID's leaf 1 gives in EAX.

@@ -24,7 +24,7 @@ pub struct Span {
     pub memory: Memory,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Spans {
     /// Each with the offset of its first byte. None is empty, and neighbours in memory are merged.
     runs: SmallVec<[(u64, Span); 1]>,
@@ -81,7 +81,7 @@ impl Spans {
         self.size * self.bases().len() as u64
     }
 
-    pub(super) fn has_device(&self) -> bool {
+    pub fn has_device(&self) -> bool {
         self.has_device
     }
 

@@ -143,17 +143,12 @@ impl Request {
 
     /// Works out the request's status from its items'.
     pub(super) fn conclude(&self) -> Status {
-        let statuses: Option<Vec<_>> = (0..self.items.len()).map(|index| Some(self.outcome(index)?.status)).collect();
-        match statuses.as_deref() {
-            Some([]) => Status::Ok,
-            Some([first, rest @ ..]) if rest.iter().all(|status| status == first) => *first,
-            Some(_) => Status::Partial,
-            None => {
-                self.stopped
-                    .get_or_init(|| Err(Status::Internal.error("the work ended without a result")).into())
-                    .status
-            }
-        }
+        let mut statuses = (0..self.items.len()).map(|index| Some(self.outcome(index)?.status));
+        let first = statuses.next().unwrap_or(Some(Status::Ok));
+        let join = |all, own| Some(if all == own? { all } else { Status::Partial });
+        first.and_then(|first| statuses.try_fold(first, join)).unwrap_or_else(|| {
+            self.stopped.get_or_init(|| Err(Status::Internal.error("the work ended without a result")).into()).status
+        })
     }
 
     pub(super) fn mark_done(&self, status: Status) {

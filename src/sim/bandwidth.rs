@@ -12,8 +12,9 @@ use futures_util::{StreamExt, stream};
 use tokio::sync::{Mutex, oneshot};
 use tokio::time::{Instant, sleep};
 
+use super::kv::items;
 use super::world::{Memory, options};
-use crate::kv::{Item, Kv};
+use crate::kv::Kv;
 use crate::runtime::codes::FERRY_FLAG_PREFIX;
 use crate::runtime::{Delivery, Result, Runtime, Setup, Submit, threads};
 use crate::store::{Body, Capabilities, List, Meta, Opener, Page, Payload, Put, Reply, Store, Upload};
@@ -80,10 +81,10 @@ impl Store for Origin {
 /// Gets a prompt that it has not seen. Gives the usable chunks, and how long it took.
 async fn get(kv: &Kv, flags: u32) -> (usize, Duration) {
     let memory: Vec<_> = (0..CHUNKS).map(|_| Memory::empty(FRAMES * FRAME.len())).collect();
-    let items = memory.iter().map(|memory| Item { key: fastrand::u64(..).to_string(), spans: memory.spans() });
+    let keys: Vec<_> = memory.iter().map(|_| fastrand::u64(..).to_string()).collect();
     let ((sender, done), began) = (oneshot::channel(), Instant::now());
     let delivery = Delivery::Callback(Box::new(move |request| _ = sender.send(request.ok_prefix())));
-    kv.get(items.collect(), Submit { flags, timeout: Some(Some(DEADLINE)), delivery, ..Submit::default() })
+    kv.get(items(&keys, &memory), Submit { flags, timeout: Some(Some(DEADLINE)), delivery, ..Submit::default() })
         .unwrap()
         .start();
     (done.await.unwrap(), began.elapsed())

@@ -1,10 +1,11 @@
 //! What a client does with the KV connector.
 
 use std::ops::RangeInclusive;
+use std::sync::Arc;
 
 use super::history::explains;
 use super::world::{Memory, World};
-use crate::kv::{Item, Kv};
+use crate::kv::{Items, KeyList, Kv};
 use crate::runtime::Status;
 use crate::runtime::codes::*;
 
@@ -14,9 +15,12 @@ fn key(index: usize) -> String {
     format!("chunk-{index}")
 }
 
-pub fn items(keys: &[String], memory: &[Memory]) -> Vec<Item> {
-    let spans = |index: usize| memory.get(index).map(Memory::spans).unwrap_or_default();
-    keys.iter().enumerate().map(|(index, key)| Item { key: key.clone(), spans: spans(index) }).collect()
+pub fn key_list(keys: &[String]) -> Arc<KeyList> {
+    Arc::new(keys.iter().map(String::as_str).collect())
+}
+
+pub fn items(keys: &[String], memory: &[Memory]) -> Items {
+    Items { keys: key_list(keys), spans: memory.iter().map(Memory::spans).collect() }
 }
 
 pub async fn step(world: &World) {

@@ -9,6 +9,7 @@ use parking_lot::Mutex;
 
 use super::history::{explains, says};
 use super::kv;
+use super::kv::key_list;
 use super::world::{Memory, TIERS_DIFFER, World};
 use crate::kv::Kv;
 use crate::kv::paged::{Layout, Prompt};
@@ -119,7 +120,7 @@ async fn restore(world: &World, keys: Vec<String>) {
             (layer..if chunk < good { layer + 1 } else { LAYERS }).for_each(|layer| engine.compute_layer(chunk, layer));
         }
     });
-    let submit = |submit| world.kv().restore(keys.clone(), cache.prompt(), Some(on_layer), submit);
+    let submit = |submit| world.kv().restore(key_list(&keys), cache.prompt(), Some(on_layer), submit);
     let Some(done) = world.request(std::slice::from_ref(&cache.memory), 0, submit).await else { return };
 
     let (announced, contents) = std::mem::take(&mut *seen.lock());
@@ -152,7 +153,7 @@ async fn restore(world: &World, keys: Vec<String>) {
 /// For a calm world. Gives the number of chunks that it stored.
 pub async fn offloaded(world: &World, kv: &Kv, keys: &[String]) -> usize {
     let cache = Cache::new(world, &world.random_chunk(keys.len() * chunk_len(world)));
-    let submit = |submit| kv.offload(keys.to_vec(), cache.prompt(), submit);
+    let submit = |submit| kv.offload(key_list(keys), cache.prompt(), submit);
     let done = world.request(std::slice::from_ref(&cache.memory), 0, submit).await.unwrap();
     (0..keys.len()).filter(|chunk| done.item(*chunk).bytes > 0).count()
 }
@@ -166,7 +167,7 @@ async fn offload(world: &World, keys: Vec<String>) {
     };
     let (handle, failed_flushes, mut began) = (world.kv(), world.failed_flushes.get(), Vec::new());
     let done = world.request(std::slice::from_ref(&cache.memory), 0, |submit| {
-        let launch = handle.offload(keys.clone(), cache.prompt(), submit)?;
+        let launch = handle.offload(key_list(&keys), cache.prompt(), submit)?;
         began.extend(keys.iter().enumerate().map(|(chunk, key)| world.history.begin_write(key, value(chunk))));
         Ok(launch)
     });

@@ -7,6 +7,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
+use rustix::fs::fstat;
 use tokio::runtime::Handle;
 use tokio::time::Instant;
 
@@ -105,16 +106,17 @@ impl CacheFile {
 
     /// False once it has failed, or has been cut short.
     pub fn is_whole(&self) -> bool {
-        self.is_sound(0)
+        self.is_sound(false)
     }
 
     /// False too once it has been removed or replaced.
     pub fn is_usable(&self) -> bool {
-        self.is_sound(self.path.is_some().into())
+        self.is_sound(self.path.is_some())
     }
 
-    fn is_sound(&self, names: u64) -> bool {
-        let has = |file: &File, len| file.metadata().is_ok_and(|found| found.nlink() >= names && found.len() >= len);
+    fn is_sound(&self, is_named: bool) -> bool {
+        let has =
+            |file: &File, len| fstat(file).is_ok_and(|it| (it.st_nlink > 0 || !is_named) && it.st_size as u64 >= len);
         self.index.check().is_ok()
             && has(&self.arena, self.header.arena().end)
             && has(&self.index.file, self.layout.index_bytes())

@@ -16,6 +16,7 @@ mod privacy;
 mod put;
 mod ram;
 mod read;
+mod reader;
 mod removals;
 mod text;
 mod upload;
@@ -38,16 +39,17 @@ pub(super) use self::folder::ARENA_NAME;
 use self::folder::Folder;
 #[cfg(test)]
 pub use self::format::region_starts;
-use self::format::{GETS, LOOKUPS, PAGE, Region};
-use self::index::{Entry, KeyHash, Reservation, Run, Stamps, Use};
+use self::format::{GETS, PAGE, Region};
+use self::index::{Entry, KeyHash, Reservation, Run, Stamps};
 pub use self::index::{Event, Pin};
+pub use self::reader::{Reader, SmallHit};
 pub use self::removals::Watchlist;
 pub use self::upload::KeyHold;
 use self::waiter::Waiter;
-use super::{Batch, Checks, ChunkStore, Claim, Content, Destination, Item, Lookup, Medium, PutMode, Record, Results};
+use super::{Batch, Checks, ChunkStore, Claim, Content, Destination, Lookup, Medium, PutMode, Record, Results};
 use crate::disk::Disk;
 use crate::memory::{Buffer, DataPath, FRAME, PartSums, Sink, Source, Spans, pieces, pipe_parts};
-use crate::runtime::codes::{FERRY_FLAG_PREFIX, FERRY_MEMORY_HOST};
+use crate::runtime::codes::FERRY_MEMORY_HOST;
 use crate::runtime::units::{MIB, format_size};
 use crate::runtime::{Error, Job, Options, PrioritySemaphore, Result, Scope, Status, in_parallel};
 use crate::store::{Facts, List, Meta, Page};
@@ -122,9 +124,12 @@ impl Cache {
 
     /// All the pages of a cache in RAM.
     pub fn memory(&self) -> Option<Buffer> {
-        let file = self.attachment.current()?;
+        self.arena_of(&self.attachment.current()?)
+    }
+
+    fn arena_of(&self, file: &Arc<CacheFile>) -> Option<Buffer> {
         let size = file.layout.arena_bytes();
-        self.in_ram(&file, file.clone(), &[Run { first: 0, len: (size / PAGE) as u32 }], size).map(Arc::unwrap_or_clone)
+        self.in_ram(file, file.clone(), &[Run { first: 0, len: (size / PAGE) as u32 }], size).map(Arc::unwrap_or_clone)
     }
 
     async fn stamps(&self, file: &Arc<CacheFile>, request: u64, job: &Job) -> Result<Stamps> {
@@ -147,6 +152,10 @@ impl Cache {
             Status::NotFound if self.attachment.is_tier => error,
             _ => error.context(format_args!("{operation} {}/{key}", self.attachment.url)),
         })
+    }
+
+    fn hit_or_miss(&self, key: &str, found: Option<Record>) -> Result<Record> {
+        found.map_or_else(|| self.named("stat", key, Err(missing())), Ok)
     }
 
     async fn file(&self) -> Result<Arc<CacheFile>> {
@@ -270,35 +279,12 @@ impl ChunkStore for Cache {
     fn exists(self: Arc<Self>, batch: Batch<()>, lookup: Lookup) -> Results {
         batch.answering(move |Batch { items, request, job }| async move {
             let file = self.file().await?;
-            let (stamps, ttl, touches) = (self.stamps(&file, request, &job).await?, self.ttl, self.touches);
-            let ends_at_a_miss = job.has_flag(FERRY_FLAG_PREFIX) && !self.attachment.is_tier;
-            let look_up = move |file: &Arc<CacheFile>| {
-                let (mut found, mut reused, mut last_hit) = (Vec::with_capacity(items.len()), 0, Some(None));
-                let hash_of = |item: &Item<()>| KeyHash::of(item.key.as_bytes());
-                let kind = if lookup == Lookup::Layering { Use::Uncounted } else { Use::Lookup };
-                for (place, item) in items.iter().enumerate() {
-                    let entry = file.find(hash_of(item), ttl);
-                    found.push(file.read_record(entry, ttl, lookup == Lookup::Layering));
-                    if let Some(entry) = entry.filter(|_| touches) {
-                        reused += file.touch(&entry, stamps.of(item.index), kind);
-                        last_hit = last_hit.and(Some(Some(entry)));
-                    } else if let Some(last) = last_hit.take().filter(|_| touches && lookup != Lookup::Touch) {
-                        file.foresee(stamps, item.index, last, items[place..].iter().map(hash_of));
-                    }
-                    if entry.is_none() && ends_at_a_miss {
-                        break;
-                    }
-                }
-                file.count_reuses(reused);
-                if touches && matches!(lookup, Lookup::Size | Lookup::Layering) {
-                    file.count_reads(LOOKUPS, found.iter().flatten().count(), found.len());
-                }
+            let reader = self.clone().reader(file.clone(), request, &job).await?;
+            let look_up = move |_: &_| {
+                let found = reader.look_up("", items.len(), &|place| (items[place].index, &items[place].key), lookup);
                 items.into_iter().zip(found)
             };
-            Ok(file
-                .read_index(look_up)
-                .await?
-                .map(move |(item, hit)| (item.index, self.named("stat", &item.key, hit.ok_or_else(missing)))))
+            Ok(file.read_index(look_up).await?.map(move |(item, hit)| (item.index, self.hit_or_miss(&item.key, hit))))
         })
     }
 

@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 
 use super::file::CacheFile;
 use super::format::GETS;
-use super::index::{Entry, KeyHash, Run, Stamps, Step, Use};
+use super::index::{Entry, KeyHash, Runs, Stamps, Step, Use};
 use super::{Cache, PART, missing};
 use crate::chunks::{Answer, Batch, Destination, IsIntact, Item, Record, Reporter, before_reads, codec, in_groups};
 use crate::memory::{Crc, FRAME, LayerSums, Layering, Sink, Source, pipe_parts};
@@ -35,7 +35,7 @@ struct Get {
 }
 
 /// What the index has of a chunk.
-type Located = (Entry, Step<Vec<Run>>, Result<Record>);
+type Located = (Entry, Step<Runs>, Result<Record>);
 
 /// A chunk that is ready to be copied.
 struct Found {

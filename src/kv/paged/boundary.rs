@@ -11,16 +11,16 @@ use futures_util::future::join_all;
 use tokio::time::{Instant, timeout_at};
 
 use super::layout::first_needed;
-use crate::kv::EXISTS;
-use crate::kv::read::{Read, Wanted};
+use crate::kv::read::Read;
 use crate::kv::stack::Stack;
+use crate::kv::{EXISTS, KeyList};
 use crate::runtime::codes::{FERRY_FLAG_LOCAL, FERRY_FLAG_PREFETCH, FERRY_FLAG_PREFIX};
 use crate::runtime::units::format_duration;
 use crate::runtime::{Error, Job, Result, Status};
 
 /// As in `ferry_paged_group`.
 pub struct Group {
-    pub keys: Vec<String>,
+    pub keys: Arc<KeyList>,
     chunk_tokens: u64,
     window_tokens: u64,
     /// By chunk, once it has been asked for.
@@ -28,7 +28,7 @@ pub struct Group {
 }
 
 impl Group {
-    pub fn new(keys: Vec<String>, chunk_tokens: u32, window_tokens: u32) -> Result<Self> {
+    pub fn new(keys: Arc<KeyList>, chunk_tokens: u32, window_tokens: u32) -> Result<Self> {
         if chunk_tokens == 0 {
             return Err(Error::invalid("chunk_tokens is 0"));
         }
@@ -102,9 +102,9 @@ impl Search<'_> {
         if self.job.has_flag(FERRY_FLAG_PREFETCH) {
             flags |= FERRY_FLAG_PREFETCH;
         }
-        let wanted = chunks.iter().map(|chunk| Wanted::new(group.keys[*chunk].clone(), None)).collect();
+        let keys = Arc::new(chunks.iter().map(|chunk| &group.keys[*chunk]).collect());
         let part = self.job.part(EXISTS.name, flags, chunks.len());
-        let mut read = pin!(Read::new(self.stack.clone(), part.clone(), wanted).run(|index, result| {
+        let mut read = pin!(Read::lookup(self.stack.clone(), part.clone(), keys).run(|index, result| {
             let _ = group.is_there[chunks[index]].set(result.is_ok());
             if let Err(error) = &result
                 && !matches!(error.status, Status::NotFound | Status::Cancelled)

@@ -16,8 +16,8 @@ pub use self::layout::{Layout, Prompt, check_layering};
 pub use self::offload::ToRewrite;
 use self::restore::Restore;
 use self::verify::LayeredChunk;
-use super::read::{Read, Wanted};
-use super::{EXISTS, GET, Kv, LIST, MOST_QUICK_KEYS, PUT, READ_FLAGS};
+use super::read::Read;
+use super::{EXISTS, GET, KeyList, Kv, LIST, MOST_QUICK_KEYS, PUT, READ_FLAGS};
 use crate::memory::PendingBuffers;
 use crate::runtime::codes::*;
 use crate::runtime::{Error, Launch, Operation, Request, Result, Status, Submit};
@@ -39,7 +39,7 @@ impl Kv {
 
     pub fn restore(
         &self,
-        keys: Vec<String>,
+        keys: Arc<KeyList>,
         prompt: Prompt,
         on_layer: Option<OnLayer>,
         mut submit: Submit,
@@ -56,15 +56,14 @@ impl Kv {
             let restore = Restore::new(prompt, keys.len(), Announcer::new(announced, on_layer, job.clone()));
             async move {
                 restore.begin(pending.ready(&job).await?);
-                let wanted = |(index, key): (usize, &String)| {
-                    Wanted::new(key.clone(), Some(Arc::new(LayeredChunk::new(restore.clone(), index))))
-                };
                 let first = restore.prompt.first_chunk();
-                let read = Read::new(stack, job.clone(), keys.iter().enumerate().skip(first).map(wanted).collect());
+                let chunks =
+                    (first..keys.len()).map(|index| (index, Arc::new(LayeredChunk::new(restore.clone(), index)) as _));
+                let read = Read::get(stack, job.clone(), keys.clone(), chunks);
                 let on_result = |index: usize, mut result: Result<u64>| {
                     match &mut result {
                         Err(error) if error.status == Status::Corrupt => {
-                            to_rewrite.lock().insert(keys[index].clone(), (), 0, None)
+                            to_rewrite.lock().insert(keys[index].to_owned(), (), 0, None)
                         }
                         // It has the right size and another layout, which to an engine is a miss.
                         Err(error)
@@ -80,7 +79,7 @@ impl Kv {
                 (0..first).for_each(|index| on_result(index, Ok(0)));
                 tokio::select! {
                     biased;
-                    () = read.run(|index, result| on_result(first + index, result.map(|record| record.size))) => Ok(()),
+                    () = read.run(|index, result| on_result(index, result.map(|record| record.size))) => Ok(()),
                     never = restore.give_up_failures() => never,
                 }
             }
@@ -102,7 +101,7 @@ impl Kv {
         )
     }
 
-    pub fn offload(&self, keys: Vec<String>, prompt: Prompt, submit: Submit) -> Result<Launch> {
+    pub fn offload(&self, keys: Arc<KeyList>, prompt: Prompt, submit: Submit) -> Result<Launch> {
         prompt.check_distinct()?;
         if prompt.unwanted(prompt.first_chunk()) != 0 {
             return Err(Error::invalid(format!("chunk {} lacks some of its blocks", prompt.first_chunk())));

@@ -9,6 +9,7 @@ use tokio::time::{Instant, timeout, timeout_at};
 
 use super::Prompt;
 use crate::chunks::{Batch, Claim, Content, Item, Lookup, PutMode};
+use crate::kv::KeyList;
 use crate::kv::claim::MOST_WAITS;
 use crate::kv::meter::Access;
 use crate::kv::stack::Stack;
@@ -28,7 +29,7 @@ pub type ToRewrite = Mutex<TtlCache<()>>;
 
 struct Offload<'a> {
     stack: &'a Stack,
-    keys: &'a [String],
+    keys: &'a KeyList,
     prompt: &'a Prompt,
     to_rewrite: &'a ToRewrite,
     change: Change,
@@ -40,7 +41,7 @@ struct Offload<'a> {
 pub async fn offload(
     stack: &Stack,
     job: &Job,
-    keys: &[String],
+    keys: &KeyList,
     prompt: &Prompt,
     pending: PendingBuffers,
     to_rewrite: &ToRewrite,
@@ -77,7 +78,7 @@ impl Offload<'_> {
             let may_wait = waits < MOST_WAITS && Instant::now() < self.impatient_at;
             let (mut mine, mut theirs) = (Vec::new(), Vec::new());
             indexes.retain(|&index| {
-                let mut write = Write::new(index, self.keys[index].clone(), None);
+                let mut write = Write::new(index, self.keys[index].to_owned(), None);
                 match claims.next() {
                     Some(Claim::Theirs(ended)) if may_wait => {
                         theirs.push(ended);
@@ -125,13 +126,15 @@ impl Offload<'_> {
             }
         }
         let seen = writes.iter().filter(|write| unseen.binary_search(&write.index).is_err());
-        self.stack.hits.add(seen.map(|write| (write.index, last.saturating_sub(1), write.key.clone())));
+        self.stack.hits.add(seen.map(|write| (write.index, last.saturating_sub(1), &*write.key)));
         let mut lookup = self.look_up(last, &unseen).boxed();
         let in_last = match timeout_at(self.impatient_at, &mut lookup).await {
             Ok(found) => found,
             // Otherwise the tiers would stay cold for as long as the last store is too slow.
             Err(_) => {
-                unseen.iter().for_each(|index| self.to_rewrite.lock().insert(self.keys[*index].clone(), (), 0, None));
+                unseen
+                    .iter()
+                    .for_each(|index| self.to_rewrite.lock().insert(self.keys[*index].to_owned(), (), 0, None));
                 let mut to_tiers = Vec::new();
                 for write in writes.iter_mut().filter(|write| ![0, EVERY_LEVEL].contains(&write.levels)) {
                     let mut early = Write::new(write.index, write.key.clone(), None);
@@ -150,7 +153,7 @@ impl Offload<'_> {
             match result {
                 Ok(_) => self.to_rewrite.lock().remove(&self.keys[index]),
                 // A tier may have taken it, and would hide from the next lookup that the last store has not.
-                Err(_) => self.to_rewrite.lock().insert(self.keys[index].clone(), (), 0, None),
+                Err(_) => self.to_rewrite.lock().insert(self.keys[index].to_owned(), (), 0, None),
             }
             self.change.job.finish(index, result);
         };

@@ -8,6 +8,7 @@
 
 mod awaited;
 mod heap;
+mod key_hash;
 mod pins;
 mod pool;
 mod removals;
@@ -26,10 +27,11 @@ use std::time::{Duration, SystemTime};
 use crc_fast::CrcAlgorithm::Crc64Nvme;
 
 pub use self::awaited::Event;
+pub use self::key_hash::{KeyHash, LANES};
 pub use self::pins::Pin;
 pub use self::reservation::{Holder, Reservation};
 pub use self::reuse::{Stamp, Stamps, Use};
-pub use self::space::{Pages, Run};
+pub use self::space::{Pages, Run, Runs};
 pub use self::words::Words;
 pub use self::writer::{IndexWriter, Publication, Published};
 use super::file::CacheFile;
@@ -58,16 +60,7 @@ const LATEST_STAMP: u64 = 1 << 63;
 /// A slot that changes this often in one lookup is taken for a miss.
 const LOOKUP_ATTEMPTS: usize = 8;
 
-/// 128 bits of a key's BLAKE3.
-#[derive(Clone, Copy, PartialEq)]
-pub struct KeyHash([u64; 2]);
-
 impl KeyHash {
-    pub fn of(key: &[u8]) -> Self {
-        let hash = blake3::hash(key);
-        Self([0, 1].map(|word| u64::from_le_bytes(hash.as_bytes().as_chunks().0[word])))
-    }
-
     /// The byte whose lock keeps an upload of this key apart from other changes to it.
     pub fn lock(self) -> u64 {
         KEY_LOCKS.start + self.0[0] % (KEY_LOCKS.end - KEY_LOCKS.start)
@@ -206,6 +199,11 @@ impl CacheFile {
         hash.0.map(|word| table.row(number(word), BUCKET_WORDS).expect("it is less than their count"))
     }
 
+    /// Reads these keys' buckets, so that in RAM the waits for them overlap.
+    pub fn prefetch(&self, hashes: &[KeyHash]) {
+        hashes.iter().flat_map(|hash| self.buckets(*hash)).for_each(|bucket| _ = bucket.get(0));
+    }
+
     /// The slots of the key's buckets, each with what it holds.
     fn slots(&self, hash: KeyHash) -> impl Iterator<Item = (Slot<'_>, u64)> {
         let buckets = self.buckets(hash);
@@ -253,7 +251,7 @@ impl CacheFile {
         self.entry_words(entry.id).is_ok_and(|words| words.get(SEAL) == entry.seal)
     }
 
-    pub fn runs_of(&self, entry: &Entry) -> Step<Vec<Run>> {
+    pub fn runs_of(&self, entry: &Entry) -> Step<Runs> {
         self.pages().chain(entry.record.first_page, entry.pages(), entry.id)
     }
 

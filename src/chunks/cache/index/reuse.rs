@@ -142,10 +142,10 @@ impl CacheFile {
         ghosts.set(at, ghosts.get(at) & !(u64::from(u32::MAX) << shift) | u64::from(ghost) << shift);
     }
 
-    /// After a lookup has found the first `found` keys of its request, the last of them in `last`, but not the next. If
+    /// After a lookup has found the first `found` keys of its request, the last of them in entry `last`, but not the next. If
     /// it mostly continues a prompt that was seen before, its new chunks will start with that prompt's uses.
-    pub fn foresee(&self, stamps: Stamps, mut found: usize, last: Option<Entry>, rest: impl Iterator<Item = KeyHash>) {
-        let last_used = last.and_then(|entry| Some(self.entry_words(entry.id).ok()?.get(LAST_USED)));
+    pub fn foresee(&self, stamps: Stamps, mut found: usize, last: Option<u32>, rest: impl Iterator<Item = KeyHash>) {
+        let last_used = last.and_then(|id| Some(self.entry_words(id).ok()?.get(LAST_USED)));
         let mut uses = (last_used.unwrap_or(0) & USES) as u32;
         for hash in rest {
             match self.ghost(hash, stamps.clock) {

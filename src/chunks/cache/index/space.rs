@@ -3,6 +3,8 @@
 //! A run has the same tag at its first page and its last. The link at its first page chains it to its owner's next run,
 //! or, if it is free, into the list of its size class.
 
+use smallvec::SmallVec;
+
 use super::{Fault, Step, Words};
 
 /// Class `c` has the runs from `2^c` pages up to twice that, and the last one all the longer runs too.
@@ -16,6 +18,9 @@ pub struct Run {
     pub first: u32,
     pub len: u32,
 }
+
+/// Those of one chunk.
+pub type Runs = SmallVec<[Run; 2]>;
 
 impl Run {
     pub fn end(self) -> u32 {
@@ -72,8 +77,8 @@ impl Pages<'_> {
     }
 
     /// The runs of `owner` from page `first` on, which must have `count` pages in all.
-    pub fn chain(self, first: u32, count: u64, owner: u32) -> Step<Vec<Run>> {
-        let (mut runs, mut next) = (Vec::new(), if count == 0 { 0 } else { first.wrapping_add(1) });
+    pub fn chain(self, first: u32, count: u64, owner: u32) -> Step<Runs> {
+        let (mut runs, mut next) = (Runs::new(), if count == 0 { 0 } else { first.wrapping_add(1) });
         let mut left = Some(count).filter(|count| *count <= self.tags.len() as u64).ok_or(Fault::Damaged)?;
         while left > 0 {
             let (run, [named, after]) = self.follow(next, false)?;
