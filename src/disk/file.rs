@@ -1,20 +1,20 @@
 //! A local file as a source or sink. Calls that may wait for the disk run off the I/O threads.
 
 use std::fs::{File, Metadata};
-use std::io::{ErrorKind, IoSlice};
 use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use bytes::{Buf, Bytes, BytesMut};
+use bytes::{Bytes, BytesMut};
 use futures_util::{StreamExt, stream};
 use rustix::buffer::spare_capacity;
 use rustix::fs::{AtFlags, StatxFlags, fcntl_get_seals, statx};
 use rustix::io::{ReadWriteFlags, retry_on_intr};
 
-use super::Disk;
+use super::write_queue::{Write, WriteQueue};
+use super::{Disk, threads};
 use crate::memory::{ByteStream, FRAME, Sink, Source, Writer};
 use crate::runtime::{Error, Permit, Result, Status};
 
@@ -25,15 +25,16 @@ const MAX_FRAMES: usize = 1024;
 pub struct LocalFile {
     disk: Disk,
     file: Arc<File>,
+    writes: Arc<WriteQueue>,
     size: u64,
     /// Its time of modification, if a change is an error, and its place in the descriptor budget.
     opened: Option<Arc<((i64, u32), Permit)>>,
 }
 
 impl LocalFile {
-    /// A file of our own.
+    /// A file of our own. Writers that run at once should come from clones of one.
     pub fn new(disk: &Disk, file: impl Into<Arc<File>>) -> Self {
-        Self { disk: disk.clone(), file: file.into(), size: 0, opened: None }
+        Self { disk: disk.clone(), file: file.into(), writes: Arc::default(), size: 0, opened: None }
     }
 
     /// A file that others may write to. A read withholds its last frame unless the file is still as it was `found`.
@@ -96,12 +97,14 @@ impl Source for LocalFile {
 
     fn read(&self, range: Range<u64>) -> ByteStream {
         // Only a file on tmpfs has seals. No read of one waits for a disk, and it may refuse the flag.
-        let flags = if fcntl_get_seals(&*self.file).is_ok() { ReadWriteFlags::empty() } else { ReadWriteFlags::NOWAIT };
+        let flags =
+            || if fcntl_get_seals(&*self.file).is_ok() { ReadWriteFlags::empty() } else { ReadWriteFlags::NOWAIT };
+        let flags = (!threads::is_file_thread()).then(flags);
         let next = move |(file, mut left, mut buffer): (Self, Range<u64>, BytesMut)| async move {
             if left.is_empty() {
                 return Ok(None);
             }
-            let frame = match file.read_cached(&left, &mut buffer, flags) {
+            let frame = match flags.and_then(|flags| file.read_cached(&left, &mut buffer, flags)) {
                 Some(frame) if left.start + frame.size() < left.end => frame,
                 Some(last) => file.check_unchanged(AtFlags::STATX_DONT_SYNC).map(|()| last)?,
                 None => file.read_from_disk(left.clone()).await?,
@@ -129,29 +132,9 @@ struct FileWriter {
 
 impl FileWriter {
     async fn flush(&mut self) -> Result<()> {
-        let (file, mut offset, mut frames) = (self.target.file.clone(), self.offset, std::mem::take(&mut self.frames));
+        let write = Write { offset: self.offset, frames: std::mem::take(&mut self.frames) };
         self.offset += std::mem::take(&mut self.held);
-        self.target
-            .disk
-            .run(move || {
-                while !frames.is_empty() {
-                    let slices: Vec<_> = frames.iter().map(|frame| IoSlice::new(frame)).collect();
-                    let mut written =
-                        retry_on_intr(|| rustix::io::pwritev(&*file, &slices, offset)).map_err(std::io::Error::from)?;
-                    if written == 0 {
-                        return Err(std::io::Error::from(ErrorKind::WriteZero).into());
-                    }
-                    offset += written as u64;
-                    frames.retain_mut(|frame| {
-                        let taken = written.min(frame.len());
-                        frame.advance(taken);
-                        written -= taken;
-                        !frame.is_empty()
-                    });
-                }
-                Ok(())
-            })
-            .await
+        self.target.writes.write(&self.target.disk, &self.target.file, write).await
     }
 }
 

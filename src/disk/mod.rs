@@ -12,11 +12,13 @@ mod temp_file;
 mod threads;
 pub mod tree;
 mod unsupported;
+mod write_queue;
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Weak};
 
+use futures_util::FutureExt;
 use parking_lot::Mutex;
 use tokio::sync::{Semaphore, oneshot};
 
@@ -79,9 +81,29 @@ impl Disk {
         self.pool.is_some()
     }
 
+    fn has_free_turn(&self) -> bool {
+        self.turns.available_permits() > 0
+    }
+
+    /// Runs `work` on a file thread until it first waits, so that the file calls in it need no trips of their own.
+    pub async fn begin_here<T: Send + 'static>(
+        &self,
+        work: impl Future<Output = Result<T>> + Send + 'static,
+    ) -> Result<T> {
+        let (mut work, tokio) = (Box::pin(work), tokio::runtime::Handle::current());
+        let begin = move || {
+            let _context = tokio.enter();
+            Ok((&mut work).now_or_never().ok_or(work))
+        };
+        match self.run(begin).await? {
+            Ok(result) => result,
+            Err(rest) => rest.await,
+        }
+    }
+
     /// Once it has had its turn, `work` runs to its end even if this future is dropped.
     pub async fn run<T: Send + 'static>(&self, work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
-        let Some(pool) = &self.pool else { return work() };
+        let Some(pool) = self.pool.as_ref().filter(|_| !threads::is_file_thread()) else { return work() };
         let (turn, (sender, result)) = (self.turns.clone().acquire_owned().await, oneshot::channel());
         pool.run(Box::new(move || {
             let result = work();

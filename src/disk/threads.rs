@@ -1,5 +1,6 @@
 //! The threads that make file calls. They are not Tokio's, so that a disk that hangs leaves it its helpers.
 
+use std::cell::Cell;
 use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
@@ -15,6 +16,12 @@ const SHUTDOWN_GRACE: Duration = Duration::from_secs(1);
 
 /// Returns the step that hands its result over. The thread counts as idle by then, so the next call starts no other.
 type Work = Box<dyn FnOnce() -> Box<dyn FnOnce()> + Send>;
+
+thread_local!(static IS_FILE_THREAD: Cell<bool> = const { Cell::new(false) });
+
+pub fn is_file_thread() -> bool {
+    IS_FILE_THREAD.get()
+}
 
 #[derive(Default)]
 struct State {
@@ -74,6 +81,7 @@ impl ThreadPool {
 
     fn serve(&self) {
         threads::on_pool_thread_start();
+        IS_FILE_THREAD.set(true);
         let mut state = self.state.lock();
         state.idle += 1;
         loop {

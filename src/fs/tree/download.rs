@@ -12,22 +12,19 @@ use bytes::Bytes;
 use tokio::sync::Semaphore;
 
 use super::stamp::{is_current, stamp};
-use super::{Files, Rules, Transfer};
+use super::{Files, Rules, SMALL_FILE, Transfer};
 use crate::disk::DOWNLOAD_LOCK;
 use crate::disk::{self, at};
 use crate::disk::{LocalFile, TempFile, check_relative};
 use crate::memory::VecSink;
 use crate::memory::{Sink, Writer};
-use crate::runtime::{Error, Result, Status, in_parallel};
+use crate::runtime::{Error, Result, Status};
 use crate::store::{Checksums, List, Meta, Page, Put, Role};
 use crate::transfer::Read;
 
 /// Large files run this many bytes at a time for each connection, and so finish one after another: a run that is
 /// killed has whole files to show for its work.
 const BYTES_PER_CONNECTION: u64 = 16 << 20;
-
-/// A file up to this size passes through memory, so that it takes one trip to a file thread rather than several.
-const SMALL_FILE: u64 = 256 << 10;
 
 /// Fewer are synced one by one, since a sync of the file system also waits for other programs' writes.
 const MANY_SMALL_FILES: usize = 128;
@@ -225,15 +222,16 @@ impl Transfer {
         let turns = Arc::new(Semaphore::new(2 * window));
         let has_many = files.values().filter(|meta| meta.size <= SMALL_FILE).count() >= MANY_SMALL_FILES;
         let own = Self { batch: (self.durable && has_many).then(Arc::default), ..self.clone() };
-        let work = files.into_iter().map(|(name, meta)| {
-            let (transfer, turns, target) = (own.clone(), turns.clone(), target(&name));
+        let work = files.into_iter().map(|(name, meta)| (meta.size, (target(&name), name, meta))).collect();
+        let download = move |transfer: Self, (target, name, meta): (_, String, Meta)| {
+            let turns = turns.clone();
             async move {
                 let weight = meta.size.div_ceil(BYTES_PER_CONNECTION).min(window as u64);
                 let _turn = turns.acquire_many(weight as u32).await;
                 transfer.download_file(&name, meta, target).await
             }
-        });
-        let (result, batch) = (in_parallel(window, work, |()| {}).await, own.batch.clone());
+        };
+        let (result, batch) = (own.for_each_file(work, download).await, own.batch.clone());
         result.and(own.on_disk(move || batch.map_or(Ok(()), |batch| batch.publish())).await)
     }
 
@@ -264,7 +262,8 @@ impl Transfer {
         }
         let _descriptor = self.descriptor().await?;
         let temp = self.on_disk(move || TempFile::new(target, access)?.reserving(size)).await.map_err(on_disk)?;
-        let sink = Arc::new(Metered { temp, transfer: self.clone() });
+        let sink =
+            Arc::new(Metered { file: LocalFile::new(&self.disk, temp.file().clone()), temp, transfer: self.clone() });
         let read = self.read_listed(name, meta, sink.clone()).await?;
         self.on_disk(move || label(&sink.temp, read).and_then(|()| sink.temp.publish(durable)))
             .await
@@ -300,6 +299,7 @@ fn has_children(files: &Files, name: &str) -> bool {
 
 /// An unfinished file whose bytes count as progress. It is removed before the transfer lets go of its lock.
 struct Metered {
+    file: LocalFile,
     temp: TempFile,
     transfer: Transfer,
 }
@@ -311,10 +311,7 @@ struct MeteredWriter {
 
 impl Sink for Metered {
     fn writer(&self, range: Range<u64>) -> Box<dyn Writer> {
-        Box::new(MeteredWriter {
-            writer: LocalFile::new(&self.transfer.disk, self.temp.file().clone()).writer(range),
-            transfer: self.transfer.clone(),
-        })
+        Box::new(MeteredWriter { writer: self.file.writer(range), transfer: self.transfer.clone() })
     }
 }
 

@@ -55,9 +55,10 @@ impl FileStore {
     async fn stage(&self, path: &str, put: &Put) -> Result<FileUpload> {
         let (target, _descriptor) = (self.root.join(path), self.descriptors.take(DescriptorUse::Transfer).await?);
         let access = self.access.and(put.access);
-        let temp = self.disk.run(move || TempFile::new(target, access)).await?.into();
+        let temp = Arc::new(self.disk.run(move || TempFile::new(target, access)).await?);
         Ok(FileUpload {
             disk: self.disk.clone(),
+            file: LocalFile::new(&self.disk, temp.file().clone()),
             temp,
             put: Put { access, ..put.clone() },
             role: self.role,
@@ -126,6 +127,7 @@ impl Store for FileStore {
 
 struct FileUpload {
     disk: Disk,
+    file: LocalFile,
     temp: Arc<TempFile>,
     put: Put,
     role: Role,
@@ -169,7 +171,7 @@ impl FileUpload {
 #[async_trait]
 impl Upload for FileUpload {
     async fn put_part(&self, _index: usize, offset: u64, mut payload: Payload) -> Result<String> {
-        let mut writer = LocalFile::new(&self.disk, self.temp.file().clone()).writer(offset..offset + payload.len);
+        let mut writer = self.file.writer(offset..offset + payload.len);
         while let Some(frame) = payload.frames.try_next().await? {
             writer.write(frame).await?;
         }
