@@ -3,6 +3,7 @@
 The library is $FERRY_LIBRARY, or else the one that is installed beside this file.
 """
 
+import importlib.util
 import os
 import re
 from pathlib import Path
@@ -21,9 +22,19 @@ def _declarations() -> str:
     return re.sub(r"^#(?!define \w+ \d).*", "", header, flags=re.MULTILINE)
 
 
+def _extension_module() -> Any:
+    """That of python/native. A checkout has none of its own, and uses the one that was built with the library."""
+    folder = PREFIX / "lib" if (PREFIX / "lib").is_dir() else Path(_LIBRARY).parent
+    spec: Any = importlib.util.spec_from_file_location("ferry._native", folder / "libferry_python.so")
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    return module
+
+
 ffi: Any = cffi.FFI()
 ffi.cdef(_declarations())
-lib: Any = ffi.dlopen(os.environ.get("FERRY_LIBRARY") or str(PREFIX / "lib" / "libferry.so.1"))
+_LIBRARY = os.environ.get("FERRY_LIBRARY") or str(PREFIX / "lib" / "libferry.so.1")
+lib: Any = ffi.dlopen(_LIBRARY)
+native: Any = _extension_module()
 NULL = ffi.NULL
 #: The same methods with no Python in between, for what every request calls. It takes types, and not their names.
 quick: Any = _cffi_backend.FFI()

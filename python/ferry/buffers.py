@@ -1,11 +1,10 @@
 """The caller's memory as spans, with no copy."""
 
-import itertools
 import re
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from .binding import ffi, lib, quick
+from .binding import ffi, native, quick
 
 
 class Span(NamedTuple):
@@ -21,9 +20,7 @@ Buffer = Any
 
 # Marks a type such as bfloat16, for which the buffer protocol has no name.
 _ADDED_TO_NUMPY = 2
-_SPANS = ffi.typeof("ferry_span[]")
-# The types that need no checks, for a call that reads its buffers and for one that writes to them.
-_PLAIN = {bytes, bytearray}, {bytearray}
+_SPANS, _ITEMS, _ADDRESS = map(ffi.typeof, ["ferry_span *", "ferry_item *", "uintptr_t"])
 
 
 def pieces(buffer: Buffer) -> Sequence[Buffer]:
@@ -43,45 +40,34 @@ class Borrowed:
         return owner
 
     def spans(self, buffer: Buffer) -> tuple[Any, int]:
-        parts = pieces(buffer)
-        return self._array(parts), len(parts)
+        return self._array(_SPANS, native.spans(buffer, self.writable, self._span))
 
-    def spans_of_each(self, buffers: Sequence[Buffer]) -> tuple[Iterable[Any], Iterable[int]]:
-        """Where each one's spans start, and how many it has."""
-        kinds = set(map(type, buffers))
-        if kinds <= _PLAIN[False] or not any(issubclass(kind, list | tuple) for kind in kinds):
-            return map(self._array(buffers).__add__, range(len(buffers))), itertools.repeat(1)
-        counts = [len(pieces(buffer)) for buffer in buffers]
-        array = self._array([part for buffer in buffers for part in pieces(buffer)])
-        return map(array.__add__, itertools.accumulate(counts, initial=0)), counts
+    def items(self, items: Any) -> tuple[Any, int]:
+        return self._array(_ITEMS, native.items(items, self.writable, self._span))
 
-    def _array(self, parts: Sequence[Buffer]) -> Any:
-        rows: list[Any]
-        if _PLAIN[self.writable].issuperset(map(type, parts)):
-            rows = list(zip(map(quick.from_buffer, parts), map(len, parts), strict=True))
-        else:
-            rows = list(map(self._span, parts))
-        self.owners += rows, (array := quick.new(_SPANS, rows))
-        return array
+    def keys(self, keys: Iterable[str]) -> tuple[Any, int]:
+        return self._array(_ITEMS, native.keys(keys))
 
-    def _span(self, buffer: Buffer) -> tuple[Any, int, int, int]:
+    def _array(self, kind: Any, array: Any) -> tuple[Any, int]:
+        self.owners.append(array)
+        return quick.cast(kind, array.address), array.count
+
+    def _span(self, buffer: Buffer) -> Span:
+        """For all but plain host memory, which the extension module takes by itself."""
         if isinstance(buffer, Span):
-            span = buffer
-        elif hasattr(buffer, "untyped_storage"):
-            span = self._tensor(buffer)
-        elif hasattr(buffer, "__cuda_array_interface__"):
-            span = self._cuda_array(buffer)
-        else:
-            if getattr(getattr(buffer, "dtype", None), "isbuiltin", None) == _ADDED_TO_NUMPY:
-                buffer = buffer.view(f"u{buffer.itemsize}")
-            # The view also keeps a bytearray from moving, and an mmap from closing.
-            view = memoryview(buffer)
-            if "O" in view.format and "O" in re.sub(":.*?:", "", view.format):
-                raise ValueError("the buffer holds pointers to Python objects, and not data")
-            self._check(view.c_contiguous, view.readonly)
-            return quick.from_buffer(view), view.nbytes, lib.FERRY_MEMORY_HOST, 0
-        memory = lib.FERRY_MEMORY_CUDA if span.is_cuda else lib.FERRY_MEMORY_HOST
-        return ffi.cast("void *", span.address), span.size, memory, 0
+            return buffer
+        if hasattr(buffer, "untyped_storage"):
+            return self._tensor(buffer)
+        if hasattr(buffer, "__cuda_array_interface__"):
+            return self._cuda_array(buffer)
+        if getattr(getattr(buffer, "dtype", None), "isbuiltin", None) == _ADDED_TO_NUMPY:
+            buffer = buffer.view(f"u{buffer.itemsize}")
+        # The view also keeps a bytearray from moving, and an mmap from closing.
+        view = memoryview(buffer)
+        if "O" in view.format and "O" in re.sub(":.*?:", "", view.format):
+            raise ValueError("the buffer holds pointers to Python objects, and not data")
+        self._check(view.c_contiguous, view.readonly)
+        return Span(int(quick.cast(_ADDRESS, self.keep(quick.from_buffer(view)))), view.nbytes)
 
     def _tensor(self, tensor: Any) -> Span:
         if tensor.device.type not in ("cpu", "cuda") or type(tensor).__name__ == "DTensor":

@@ -13,29 +13,32 @@ import mmap
 import os
 import pickle
 import struct
+import sys
 import time
 import uuid
 import warnings
 import zipfile
-import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
 
+import torch
 from torch.distributed.checkpoint import filesystem
-from torch.distributed.checkpoint.planner import LoadPlan, LoadPlanner, SavePlan, SavePlanner
+from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, LoadPlanner, ReadItem, SavePlan, SavePlanner
 from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 
 from ._convert import Duration, c_options, c_text, seconds, text_from
 from ._convert import StrPath as Path
-from .binding import lib
+from .binding import lib, native
 from .buffers import Buffer
 from .errors import ConflictError, FerryError, Status, check, error_for
 from .fs import Fs
 from .streams import Writer
 
 Options = Mapping[str, Any]
+#: A file, and an offset in it.
+Place = tuple[str, int]
 
 _ZIP_MAGIC = b"PK\3\4"
 # A record's magic, and the lengths of its name and its extra field.
@@ -84,7 +87,7 @@ class FerryFileSystem(filesystem.FileSystemBase):
         else:
             raise ValueError(f"the mode is {mode!r}, but must be 'rb' or 'wb'")
 
-    def read_ranges(self, ranges: Mapping[tuple[str, int], Buffer]) -> None:
+    def read_ranges(self, ranges: Mapping[Place, Buffer]) -> None:
         self.handle.read_ranges(
             (self._inside(path), offset, buffer) for (path, offset), buffer in ranges.items()
         ).check()
@@ -296,21 +299,37 @@ def _open_item(content: memoryview) -> io.IOBase:
     return io.BytesIO(content) if len(content) < _SMALL_ITEM else io.BufferedReader(_Item(content))
 
 
-def _verify(content: memoryview, url: str, offset: int) -> None:
+def _checked_records(content: memoryview, url: str, offset: int) -> dict[str, memoryview]:
     """torch.save makes a zip archive with a CRC-32 for each record, unless told not to, and torch.load ignores them."""
+    records: dict[str, memoryview] = {}
     if content[: len(_ZIP_MAGIC)] != _ZIP_MAGIC:
-        return
+        return records
     try:
         with zipfile.ZipFile(_open_item(content)) as archive:  # type: ignore[call-overload]
-            for record in filter(lambda record: record.CRC, archive.infolist()):
+            for record in archive.infolist():
                 magic, *lengths = _ZIP_HEADER.unpack_from(content, record.header_offset)
                 start = record.header_offset + _ZIP_HEADER.size + sum(lengths)
+                data = content[start : start + record.file_size]
                 if record.compress_type != zipfile.ZIP_STORED:
-                    archive.read(record)
-                elif magic != _ZIP_MAGIC or zlib.crc32(content[start : start + record.file_size]) != record.CRC:
+                    data = memoryview(bytearray(archive.read(record)))
+                elif magic != _ZIP_MAGIC or (record.CRC and native.crc32(data) != record.CRC):
                     raise zipfile.BadZipFile(f"bad CRC-32 for {record.filename}")
+                records[record.filename.partition("/")[2]] = data
     except Exception as error:
         raise error_for(Status.CORRUPT, f"{url}: the item at byte {offset} is damaged: {error}") from error
+    return records
+
+
+def _tensor_in(content: memoryview, records: Mapping[str, memoryview]) -> torch.Tensor | None:
+    """A large, plain tensor as a view of its archive, which torch.load would copy. A quantized one has no meta form."""
+    storages = [data for name, data in records.items() if name.startswith("data/")]
+    if len(content) >= _SMALL_ITEM and len(storages) == 1 and records.get("byteorder") == sys.byteorder.encode():
+        with suppress(RuntimeError):
+            like = torch.load(_open_item(content), map_location="meta", weights_only=True)
+            if type(like) is torch.Tensor and like.layout == torch.strided and not (like.is_conj() or like.is_neg()):
+                flat = torch.frombuffer(storages[0], dtype=like.dtype)
+                return flat.as_strided(like.shape, like.stride(), like.storage_offset())
+    return None
 
 
 class FerryReader(filesystem.FileSystemReader):
@@ -322,38 +341,56 @@ class FerryReader(filesystem.FileSystemReader):
         super().__init__(path)
         self.fs, self.batch_bytes = FerryFileSystem(options), batch_bytes
         self.path = self.fs.init_path(path)
-        self._fetched: dict[tuple[str, int], memoryview] = {}
+        self._fetched: dict[Place, memoryview] = {}
 
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
         items = sorted(plan.items, key=lambda item: _key(self.storage_data[item.storage_index]))
-        start, held, sizes = 0, 0, {}
+        start, held, sizes, memory = 0, 0, {}, memoryview(bytearray())
         for end, item in enumerate(items, 1):
             place = self.storage_data[item.storage_index]
             sizes[_key(place)] = place.length
             held += place.length
             if held >= self.batch_bytes or end == len(items):
-                self._fetch(sizes)
-                super().read_data(dataclasses.replace(plan, items=items[start:end]), planner).wait()
+                # New pages cost more than the read that fills them.
+                memory = memory if len(memory) >= held else _new_memory(held)
+                tensors = self._fetch(sizes, memory)
+                others = [item for item in items[start:end] if not self._copy_from(tensors, item, planner)]
+                super().read_data(dataclasses.replace(plan, items=others), planner).wait()
                 start, held, sizes, self._fetched = end, 0, {}, {}
         done: Future[None] = Future()
         done.set_result(None)
         return done
 
-    def _fetch(self, sizes: Mapping[tuple[str, int], int]) -> None:
-        memory = mmap.mmap(-1, max(1, sum(sizes.values())), flags=mmap.MAP_PRIVATE)
-        with suppress(OSError):
-            memory.madvise(mmap.MADV_HUGEPAGE)
-        view, edges = memoryview(memory), itertools.pairwise(itertools.accumulate(sizes.values(), initial=0))
-        self._fetched = {key: view[start:stop] for key, (start, stop) in zip(sizes, edges, strict=True)}
+    def _fetch(self, sizes: Mapping[Place, int], memory: memoryview) -> dict[Place, torch.Tensor | None]:
+        edges = itertools.pairwise(itertools.accumulate(sizes.values(), initial=0))
+        self._fetched = {key: memory[start:stop] for key, (start, stop) in zip(sizes, edges, strict=True)}
         urls = {name: self.fs.concat_path(self.path, name) for name in {name for name, _ in sizes}}
-        ranges = {(urls[name], offset): content for (name, offset), content in self._fetched.items()}
-        self.fs.read_ranges(ranges)
-        for key, content in ranges.items():
-            _verify(content, *key)
+        self.fs.read_ranges({(urls[name], offset): content for (name, offset), content in self._fetched.items()})
+        return {
+            (name, offset): _tensor_in(content, _checked_records(content, urls[name], offset))
+            for (name, offset), content in self._fetched.items()
+        }
+
+    def _copy_from(self, tensors: Mapping[Place, torch.Tensor | None], item: ReadItem, planner: LoadPlanner) -> bool:
+        whole = tensors[_key(self.storage_data[item.storage_index])]
+        if whole is None or item.type != LoadItemType.TENSOR:
+            return False
+        part = whole[tuple(slice(at, at + size) for at, size in zip(item.storage_offsets, item.lengths, strict=True))]
+        if (target := planner.resolve_tensor(item).detach()).shape != part.shape:
+            raise ValueError(f"{item.storage_index.fqn} has the shape {part.shape} where {target.shape} is wanted")
+        planner.commit_tensor(item, target.copy_(part))
+        return True
 
     def _slice_file(self, file: Any, place: Any) -> Any:
         return _open_item(self._fetched[_key(place)])
 
 
-def _key(place: Any) -> tuple[str, int]:
+def _new_memory(size: int) -> memoryview:
+    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    with suppress(OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return memoryview(memory)
+
+
+def _key(place: Any) -> Place:
     return place.relative_path, place.offset

@@ -4,15 +4,13 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Unpack, overload
 
 from ._convert import StrPath, c_integers, c_options, c_text, c_url
-from .binding import ffi, lib, quick
+from .binding import ffi, lib
 from .buffers import Borrowed, Buffer
 from .errors import FerryError, Status
 from .request import Entry, Request, Settings, pages
 from .runtime import Handle, Runtime, Service, logger
 
 Items = Mapping[str, Buffer] | Iterable[tuple[str, Buffer]]
-_MAPPINGS = dict, Mapping
-_ITEMS = ffi.typeof("ferry_item[]")
 # How often a close asks whether the store that it waits for still answers.
 _PATIENCE_SECONDS = 5.0
 
@@ -37,17 +35,19 @@ class Kv(Service):
         """With `prefix`, leading items go first, and the first that fails ends the request. With `local`, only this
         machine's caches are asked."""
         flags = _read_flags(prefix, local) | allow_short * lib.FERRY_FLAG_ALLOW_SHORT
-        return self._batch(lib.ferry_kv_get, items, flags, settings)
+        borrowed = Borrowed(writable=True)
+        return Request(lib.ferry_kv_get, self, *borrowed.items(items), borrowed=borrowed, flags=flags, **settings)
 
     def fetch(
         self, keys: Iterable[str], *, prefix: bool = False, local: bool = False, **settings: Unpack[Settings]
     ) -> Request:
         """A get that needs no buffers: the request's `entries[i].data` has the bytes of key i, or None."""
-        return self._batch(lib.ferry_kv_fetch, _without_buffers(keys), _read_flags(prefix, local), settings, _Fetch)
+        return self._of_keys(lib.ferry_kv_fetch, keys, _read_flags(prefix, local), settings, _Fetch)
 
     def put(self, items: Items, *, create_only: bool = False, **settings: Unpack[Settings]) -> Request:
         """The buffers must not change until it completes."""
-        return self._batch(lib.ferry_kv_put, items, create_only * lib.FERRY_FLAG_CREATE_ONLY, settings)
+        borrowed, flags = Borrowed(writable=False), create_only * lib.FERRY_FLAG_CREATE_ONLY
+        return Request(lib.ferry_kv_put, self, *borrowed.items(items), borrowed=borrowed, flags=flags, **settings)
 
     def exists(
         self,
@@ -60,14 +60,14 @@ class Kv(Service):
     ) -> Request:
         """With `prefetch`, the hits are also copied into the tiers, in the background."""
         flags = _read_flags(prefix, local) | prefetch * lib.FERRY_FLAG_PREFETCH
-        return self._batch(lib.ferry_kv_exists, _without_buffers(keys), flags, settings)
+        return self._of_keys(lib.ferry_kv_exists, keys, flags, settings)
 
     def delete(self, keys: Iterable[str], **settings: Unpack[Settings]) -> Request:
-        return self._batch(lib.ferry_kv_delete, _without_buffers(keys), 0, settings)
+        return self._of_keys(lib.ferry_kv_delete, keys, 0, settings)
 
     def watch(self, keys: Iterable[str] = (), **settings: Unpack[Settings]) -> Request:
         """Adds to the watched keys. `entries` names those that are in no cache:// store, and are watched no more."""
-        return self._batch(lib.ferry_kv_watch, _without_buffers(keys), 0, settings)
+        return self._of_keys(lib.ferry_kv_watch, keys, 0, settings)
 
     def flush(self, **settings: Unpack[Settings]) -> Request:
         """With write="behind", completes when the puts before it have reached the last store."""
@@ -96,19 +96,11 @@ class Kv(Service):
             if error.status not in (Status.CLOSED, Status.FORKED, Status.WOULD_DEADLOCK):
                 logger.error("some puts have not reached the last store: %s", error)
 
-    def _batch(
-        self, function: Any, items: "Items | _OnlyKeys", flags: int, settings: Settings, kind: type[Request] = Request
+    def _of_keys(
+        self, function: Any, keys: Iterable[str], flags: int, settings: Settings, kind: type[Request] = Request
     ) -> Request:
-        """Python's loops would cost more than the library does for small chunks, so `map` and `zip` do the looping."""
-        keys, buffers = (items, ()) if type(items) is _OnlyKeys else _unzip(items)
-        try:
-            names = list(map(str.encode, keys))
-        except TypeError:
-            raise TypeError("each key must be a str") from None
-        borrowed = None if keys is items else Borrowed(writable=function is lib.ferry_kv_get)
-        spans = () if borrowed is None else borrowed.spans_of_each(buffers)
-        array = quick.new(_ITEMS, list(zip(map(quick.from_buffer, names), map(len, names), *spans, strict=False)))
-        return kind(function, self, array, len(names), borrowed=borrowed, flags=flags, **settings)
+        borrowed = Borrowed(writable=False)
+        return kind(function, self, *borrowed.keys(keys), flags=flags, **settings)
 
 
 class _Fetch(Request):
@@ -127,26 +119,8 @@ class _Fetch(Request):
         return self.entries[0].data
 
 
-class _OnlyKeys(list[str]):
-    pass
-
-
-def _unzip(items: Any) -> tuple[Any, Any]:
-    if isinstance(items, _MAPPINGS):
-        return items.keys(), list(items.values())
-    if (pairs := list(items)) and isinstance(pairs[0], str):
-        raise TypeError("pass a buffer for each key, as in {key: buffer}; fetch() reads without buffers")
-    return [key for key, _ in pairs], [buffer for _, buffer in pairs]
-
-
 def _read_flags(prefix: bool, local: bool) -> int:
     return prefix * lib.FERRY_FLAG_PREFIX | local * lib.FERRY_FLAG_LOCAL
-
-
-def _without_buffers(keys: Iterable[str]) -> _OnlyKeys:
-    if isinstance(keys, str):
-        raise TypeError("pass a list of keys, not one key")
-    return _OnlyKeys(keys)
 
 
 class Keys(Sequence[str]):

@@ -37,7 +37,7 @@ class Match(Request):
         **settings: Unpack[Settings],
     ):
         borrowed = Borrowed(writable=False)
-        rows = [(_c_keys(keys, borrowed), len(keys), *sizes) for keys, *sizes in groups]
+        rows = [(*borrowed.keys(keys), *sizes) for keys, *sizes in groups]
         flags = local * lib.FERRY_FLAG_LOCAL | prefetch * lib.FERRY_FLAG_PREFETCH
         super().__init__(
             lib.ferry_kv_match, kv, ffi.new("ferry_paged_group[]", rows), len(rows), flags=flags, **settings
@@ -138,7 +138,7 @@ class PagedCache:
         cache = ffi.new("ferry_paged_cache *", self._fields)
         cache.key_tokens = (keys.tokens(1) or _SEVERAL_KEYS) if isinstance(keys, Keys) and keys else 0
         table = c_integers("blocks", blocks)
-        return cache, _c_keys(keys, borrowed), len(keys), table, len(table)
+        return cache, *borrowed.keys(keys), table, len(table)
 
 
 class _View(NamedTuple):
@@ -170,10 +170,3 @@ class _View(NamedTuple):
                 raise ValueError(f"the dimensions from {first} on are not contiguous; (length, stride) is {self.axes}")
             size *= length
         return size
-
-
-def _c_keys(keys: Sequence[str], borrowed: Borrowed) -> Any:
-    if isinstance(keys, str):
-        raise TypeError("pass a list of keys, not one key")
-    names = borrowed.keep([ffi.from_buffer(key.encode()) for key in keys])
-    return borrowed.keep(ffi.new("ferry_item[]", [(name, len(name)) for name in names]))

@@ -46,7 +46,7 @@ impl KeyNames {
     pub fn new(chunk: String) -> Self {
         let slot = slot_of(&chunk);
         // It starts with the chunk's name, so that an ACL's pattern covers both, unless a stray `{` there hides the tag.
-        let mut record = format!("{chunk}{RECORD_MARK}{{{}}}", TAGS[slot]);
+        let mut record = [&chunk, RECORD_MARK, "{", itoa::Buffer::new().format(TAGS[slot]), "}"].concat();
         if chunk.contains('{') && slot_of(&record) != slot {
             record = format!("{{{}}}{RECORD_MARK}{chunk}", TAGS[slot]);
         }

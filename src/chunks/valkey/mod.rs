@@ -95,9 +95,10 @@ impl Valkey {
     ) -> Results {
         batch.reporting(move |Batch { items, job, .. }, reporter| async move {
             let (mut commands, asks_expiry) = (Vec::with_capacity(items.len()), self.has_seen_bare.load(Relaxed));
-            for Item { index, key, data } in items {
-                let (names, operation) = (KeyNames::new([&*self.key_prefix, &key].concat()), operation(data));
-                if names.chunk.contains(RECORD_MARK) {
+            for Item { index, mut key, data } in items {
+                key.insert_str(0, &self.key_prefix);
+                let (names, operation) = (KeyNames::new(key), operation(data));
+                if !self.can_name(&names.chunk) {
                     let error = Error::invalid(format!("a key must not hold '{RECORD_MARK}', which marks checksums"));
                     reporter.report([(index, Err(error))]);
                 } else {
@@ -160,6 +161,7 @@ impl ChunkStore for Valkey {
     }
 
     fn can_name(&self, key: &str) -> bool {
-        !key.contains(RECORD_MARK)
+        // The search for one character is far quicker.
+        !key.contains('#') || !key.contains(RECORD_MARK)
     }
 }
