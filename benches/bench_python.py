@@ -1,10 +1,9 @@
-"""The CPU time of small calls through the Python package, and of a local `ferry cp`, each beside the usual tool."""
+"""The CPU time of small calls through the Python package, and of the command on local files, each beside the usual tool."""
 
 import functools
 import json
 import random
 import resource
-import shutil
 import tempfile
 from pathlib import Path
 
@@ -14,9 +13,23 @@ from support.cli import FERRY
 from support.processes import run
 from support.valkey import Valkey
 
+# The case, Ferry's arguments, the usual command, and what comes before each.
+COMMANDS = [
+    ("cp, one file of 512 MiB", "cp large out", "cp large out", "true"),
+    ("cp of it to a pipe", "cp large - | cat", "cat large | cat", "true"),
+    ("cp, 5,000 files of 4 KiB", "cp -r small out", "cp -r small out", "true"),
+    ("cp of them again", "cp -r small out", "cp -ru small/. out", '"$ferry" cp -r small out'),
+    ("ls of them", "ls -r small", "ls -lR small", "true"),
+    ("du of them", "du small", "du -s small", "true"),
+    ("rm of them", "rm -r out", "rm -r out", "cp -r small out"),
+    ("verify of them in a cache", 'verify "cache://$PWD/cache"', "cksum small/*", "true"),
+]
+
 
 def package(folder: Path) -> None:
-    peers = pytorch.packages("python-peers", "--no-deps", "redis==5.2.1", "hiredis==3.1.0", "safetensors==0.8.0")
+    peers = pytorch.packages(
+        "python-peers", "--no-deps", "redis==5.2.1", "hiredis==3.1.0", "safetensors==0.8.0", "blake3==1.0.12"
+    )
     env = {"PYTHONPATH": pytorch.path_with_ferry(peers), "FERRY_LIBRARY": LIBRARY}
     with Valkey(folder) as server:
         done = run(pytorch.python(), ROOT / "benches/python/cases.py", folder, server.port, env=env, timeout=600)
@@ -24,24 +37,27 @@ def package(folder: Path) -> None:
         report(f"Python: {name}", "CPU ms", ours * 1000, peer, theirs * 1000)
 
 
-def copy(source: Path, *command: object) -> Figures:
-    (target := source.with_name("copy")).mkdir()
+def cpu_time(command: str, folder: Path, preparation: str) -> Figures:
+    def shell(line: str) -> None:
+        run("sh", "-c", f'cd "$1" && ferry="$2" && {line} >/dev/null', "sh", folder, FERRY)
+
+    shell(f"rm -rf out && {preparation}")
     before = resource.getrusage(resource.RUSAGE_CHILDREN)
-    run(*command, source, target)
+    shell(command)
     after = resource.getrusage(resource.RUSAGE_CHILDREN)
-    shutil.rmtree(target)
     return {"ms": 1000 * (after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime)}
 
 
 def command(folder: Path) -> None:
-    (large := folder / "large").write_bytes(random.Random(0).randbytes(8 << 20) * 64)
+    (folder / "large").write_bytes(random.Random(0).randbytes(8 << 20) * 64)
     (small := folder / "small").mkdir()
     for number in range(5000):
         (small / str(number)).write_bytes(bytes(4096))
-    for name, source in ("one file of 512 MiB", large), ("5,000 files of 4 KiB", small):
-        flags = ["-r"] * source.is_dir()
-        ours, theirs = take_turns(*(functools.partial(copy, source, *cp, *flags) for cp in ([FERRY, "cp"], ["cp"])))
-        report(f"ferry cp, {name}", "CPU ms", ours["ms"], "cp", theirs["ms"])
+    run(FERRY, "cp", "-r", small, f"cache://{folder}/cache", "-O", "max_bytes=128MiB")
+    for name, ours, theirs, preparation in COMMANDS:
+        lines = f'"$ferry" {ours}', theirs
+        own, peer = take_turns(*(functools.partial(cpu_time, line, folder, preparation) for line in lines), rounds=5)
+        report(f"ferry {name}", "CPU ms", own["ms"], theirs.split()[0], peer["ms"])
 
 
 def main() -> None:

@@ -1,8 +1,11 @@
 """Prints each case's CPU seconds, for Ferry and for a peer. Arguments: a folder in RAM, and Valkey's port."""
 
 import gc
+import itertools
 import json
+import os
 import statistics
+import struct
 import sys
 import time
 import warnings
@@ -14,6 +17,7 @@ import redis
 import safetensors.torch
 import torch
 import torch.distributed.checkpoint as dcp
+from blake3 import blake3
 
 import ferry
 from ferry.dcp import FerryReader, FerryWriter
@@ -39,16 +43,25 @@ def files() -> Iterator[Case]:
     yield "Lines of 60 bytes", lambda: read(fs.reader("a")), "open", lambda: read((FOLDER / "b").open("rb"))
 
 
+def keys() -> Iterator[Case]:
+    tokens = list(range(100_000))
+
+    def theirs() -> list[str]:
+        chunks = (struct.pack(">256I", *tokens[at : at + 256]) for at in range(0, len(tokens) - 255, 256))
+        hashes = itertools.accumulate(chunks, lambda before, chunk: blake3(before + chunk).digest(), initial=b"")
+        return [f"model@{digest.hex()}" for digest in hashes]
+
+    yield "Keys of 100,000 tokens", lambda: ferry.Keys(tokens, model="model"), "blake3 in a loop", theirs
+
+
 def chunks() -> Iterator[Case]:
     rooms, value = {f"key-{number}": bytearray(1024) for number in range(1000)}, bytes(1024)
     valkey, client = ferry.Kv(f"valkey://127.0.0.1:{PORT}"), redis.Redis("127.0.0.1", PORT)
-    cache, keys = ferry.Kv(f"cache://{FOLDER}/cache", max_bytes="32MiB"), list(rooms)
-    for kv in valkey, cache:
-        kv.put(dict.fromkeys(rooms, value)).check()
-    client.mset({f"peer-{key}": value for key in keys})
-    for key in keys:
-        (FOLDER / key).write_bytes(value)
-    theirs, paths = [f"peer-{key}" for key in keys], [str(FOLDER / key) for key in keys]
+    cache, ours = ferry.Kv(f"cache://{FOLDER}/cache", max_bytes="32MiB"), dict.fromkeys(rooms, value)
+    theirs, paths = {f"peer-{key}": value for key in rooms}, [str(FOLDER / key) for key in rooms]
+    cache.put(ours).check()
+    for path in paths:
+        Path(path).write_bytes(value)
 
     def one_by_one() -> None:
         for key, room in rooms.items():
@@ -59,8 +72,35 @@ def chunks() -> Iterator[Case]:
             with open(path, "rb") as file:
                 file.read()
 
+    yield "1,000 Valkey puts of 1 KiB", lambda: valkey.put(ours).check(), "MSET", lambda: client.mset(theirs)
     yield "1,000 Valkey gets of 1 KiB", lambda: valkey.get(rooms).check(), "MGET", lambda: client.mget(theirs)
+    yield "1,000 Valkey fetches of 1 KiB", lambda: valkey.fetch(rooms).entries, "MGET", lambda: client.mget(theirs)
     yield "1,000 single gets of 1 KiB from RAM", one_by_one, "open", from_files
+
+
+def whole_files(count: int, size: int) -> Iterator[Case]:
+    """One request for all of them, and then one for each."""
+    (folder := FOLDER / f"files-{count}").mkdir()
+    rooms, name = {str(number): bytearray(size) for number in range(count)}, f"{count:,} files of {size >> 10:,} KiB"
+    fs, kv, cache = ferry.Fs(folder), ferry.Kv(folder), ferry.Kv(f"cache://{folder}-cache", max_bytes="256MiB")
+
+    def write() -> None:
+        for key, room in rooms.items():
+            with open(f"{folder}/new", "wb") as file:
+                file.write(room)
+            os.rename(f"{folder}/new", f"{folder}/{key}")
+
+    def read() -> None:
+        for key, room in rooms.items():
+            with open(f"{folder}/{key}", "rb", buffering=0) as file:
+                file.readinto(room)
+
+    yield f"Put to RAM, {name}", lambda: cache.put(rooms).check(), "open", write
+    yield f"Get from RAM, {name}", lambda: cache.get(rooms).check(), "open", read
+    yield f"Put to file://, {name}", lambda: kv.put(rooms).check(), "open", write
+    yield f"Get from file://, {name}", lambda: kv.get(rooms).check(), "open", read
+    yield f"Fs.write, {name}", lambda: [fs.write(*item).check() for item in rooms.items()], "open", write
+    yield f"Fs.read, {name}", lambda: [fs.read(*item).check() for item in rooms.items()], "open", read
 
 
 def checkpoints(count: int, shape: tuple[int, int]) -> Iterator[Case]:
@@ -114,7 +154,8 @@ if __name__ == "__main__":
     warnings.simplefilter("ignore")
     gc.freeze()
     torch.set_num_threads(1)
-    for cases in files(), chunks(), checkpoints(1000, (32, 32)), checkpoints(8, (2048, 2048)), tensors():
+    groups = [files(), keys(), chunks(), whole_files(2000, 3 << 10), whole_files(3, 40 << 20)]
+    for cases in *groups, checkpoints(1000, (32, 32)), checkpoints(8, (2048, 2048)), tensors():
         for name, ours, peer, theirs in cases:
             turns = [(cpu_seconds(ours), cpu_seconds(theirs)) for _ in range(8)][1:]
             print(json.dumps([name, peer, *map(statistics.median, zip(*turns, strict=True))]))

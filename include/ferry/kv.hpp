@@ -106,11 +106,9 @@ class Kv : public detail::Handle<ferry_kv, ferry_kv_release> {
 
  private:
   static std::vector<ferry_item> c_items(const std::vector<Item> &items) {
-    std::vector<ferry_item> rows;
-    rows.reserve(items.size());
-    for (const Item &item : items) {
-      rows.push_back({item.key.data(), item.key.size(), item.spans.data(), item.spans.size()});
-    }
+    std::vector<ferry_item> rows(items.size());
+    ferry_item *row = rows.data();
+    for (const Item &item : items) *row++ = {item.key.data(), item.key.size(), item.spans.data(), item.spans.size()};
     return rows;
   }
 

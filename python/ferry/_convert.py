@@ -10,7 +10,7 @@ import reprlib
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from .binding import NULL, ffi, lib
+from .binding import NULL, ffi, lib, native
 from .errors import InvalidError, check
 
 StrPath = str | os.PathLike[str]
@@ -40,7 +40,7 @@ def c_url(url: StrPath) -> Any:
 
 def c_integers(name: str, values: Any) -> Any:
     try:
-        return ffi.new("uint32_t[]", values.tolist() if hasattr(values, "tolist") else list(values))
+        return ffi.from_buffer("uint32_t[]", native.integers(values))
     except (TypeError, OverflowError) as error:
         given = (
             f"{values.dtype} of the shape {tuple(values.shape)}" if hasattr(values, "shape") else reprlib.repr(values)

@@ -1,8 +1,8 @@
 //! `ferry._native`: makes the C ABI's arrays from Python's keys and buffers. Through cffi, an item would cost several
 //! times what the library spends on it. It never calls the library.
 
-use pyo3::buffer::PyUntypedBuffer;
-use pyo3::exceptions::{PyTypeError, PyValueError};
+use pyo3::buffer::{PyBuffer, PyUntypedBuffer};
+use pyo3::exceptions::{PyOverflowError, PyTypeError, PyValueError};
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedStr;
@@ -143,6 +143,22 @@ mod _native {
         let mut array = Array::default();
         let count = array.add_buffer(buffer, is_written, describe)?;
         Ok(Array { address: array.spans.as_ptr().addr(), count, ..array })
+    }
+
+    /// The bytes of a `uint32_t[]`.
+    #[pyfunction]
+    fn integers<'py>(values: &Object<'py>) -> PyResult<Bound<'py, PyBytes>> {
+        let numbers: Vec<u32> = match PyBuffer::<i64>::get(values) {
+            Ok(view) if view.dimensions() == 1 => {
+                let narrowed: Result<_, _> = view.to_vec(values.py())?.into_iter().map(u32::try_from).collect();
+                narrowed.map_err(|error| PyOverflowError::new_err(error.to_string()))?
+            }
+            _ => {
+                let listed = values.getattr_opt("tolist")?.map(|tolist| tolist.call0()).transpose()?;
+                listed.as_ref().unwrap_or(values).try_iter()?.map(|value| value?.extract()).collect::<PyResult<_>>()?
+            }
+        };
+        Ok(PyBytes::new(values.py(), Vec::from_iter(numbers.into_iter().map(u32::to_ne_bytes)).as_flattened()))
     }
 
     /// As `zlib.crc32`, which is over ten times slower. The bytes must not change meanwhile.

@@ -6,6 +6,7 @@ use crate::memory::Spans;
 use crate::runtime::Result;
 
 /// The result must go to the request that is being submitted, since the memory is lent only until that completes.
+#[inline]
 pub unsafe fn spans(start: *const ferry_span, count: usize) -> Result<Spans> {
     let mut spans = Spans::default();
     // SAFETY: passed on from the caller.

@@ -1,7 +1,6 @@
 //! A get into the caller's spans. Small hits in the nearest tier's RAM are copied directly, since the way through `Read`
 //! costs more than their bytes. Meanwhile `Read` has all the other items, and then any of those that went wrong.
 
-use std::ops::Range;
 use std::sync::Arc;
 
 use futures_util::future::join;
@@ -40,13 +39,12 @@ pub async fn into_spans(stack: Arc<Stack>, job: Job, items: Items, buffers: Read
     let weight = hits.iter().map(|(hit, _)| hit.size() + KIB).sum::<u64>().max(1);
     let copies = pieces(0..hits.len() as u64, (MIB * hits.len() as u64).div_ceil(weight).max(1)).map(|places| {
         let (shared, began) = (shared.clone(), Instant::now());
-        async move { Ok(shared.0.copy(&shared.1, &shared.2, places, began)) }
+        async move { Ok(shared.0.copy(&shared.1, &shared.2[places.start as usize..places.end as usize], began)) }
     });
     let copied = in_parallel(shared.1.tasks(), copies, |own| failed.extend(own));
     let (read, copied) = join(get.read(others.into_iter()), copied).await;
     read.and(copied)?;
-    failed.sort_unstable();
-    get.read(failed.into_iter().map(|place| (hits[place].0.index, hits[place].1.clone()))).await
+    get.read(failed.into_iter()).await
 }
 
 impl Get {
@@ -57,8 +55,8 @@ impl Get {
             spans.size() <= FRAME && !spans.has_device() && !tier.stale.contains(&self.keys[*index])
         };
         let small: Vec<_> = items.iter().filter(is_small).map(|(index, _)| *index).collect();
-        let mut found = reader.find_small(&tier.namespace, small.len(), &|at| (small[at], &self.keys[small[at]]));
-        found.retain(|hit| CallerSpans::fits(hit.size(), items[hit.index].1.size(), allow_short));
+        let fits = |index: usize, size| CallerSpans::fits(size, items[index].1.size(), allow_short);
+        let found = reader.find_small(&tier.namespace, small.len(), &|at| (small[at], &self.keys[small[at]]), fits);
         self.stack.hits.add(found.iter().map(|hit| (hit.index, 0, &self.keys[hit.index])));
         let hits: Hits = found.into_iter().map(|hit| (hit, std::mem::take(&mut items[hit.index].1))).collect();
         let mut taken = hits.iter().map(|(hit, _)| hit.index).peekable();
@@ -66,16 +64,18 @@ impl Get {
         (hits, items)
     }
 
-    /// Gives the places of those that it could not copy.
-    fn copy(&self, reader: &Reader, hits: &Hits, places: Range<u64>, began: Instant) -> Vec<usize> {
-        let wanted =
-            (places.start as usize..places.end as usize).filter(|at| !self.job.is_past_cutoff(hits[*at].0.index));
-        let (copied, failed) =
-            reader.copy_small(wanted.collect(), |place| (&hits[place].0, &hits[place].1), &self.buffers);
+    /// Gives the items that it could not copy.
+    fn copy(&self, reader: &Reader, hits: &[(SmallHit, Spans)], began: Instant) -> Vec<(usize, Spans)> {
+        let hits = &hits[..hits.partition_point(|(hit, _)| !self.job.is_past_cutoff(hit.index))];
+        let (are_whole, mut failed) = (reader.copy_small(hits, &self.buffers), Vec::new());
         let mut tally = self.stack.tiers[0].meter.as_ref().map(|meter| (meter.tally(Access::Get), began.elapsed()));
-        for (hit, _) in copied.into_iter().map(|place| &hits[place]) {
-            tally.iter_mut().for_each(|(tally, took)| _ = tally.record(*took, Ok(hit.size())));
-            self.job.finish(hit.index, Ok(hit.size()));
+        for ((hit, spans), is_whole) in hits.iter().zip(are_whole) {
+            if is_whole {
+                tally.iter_mut().for_each(|(tally, took)| _ = tally.record(*took, Ok(hit.size())));
+                self.job.finish(hit.index, Ok(hit.size()));
+            } else {
+                failed.push((hit.index, spans.clone()));
+            }
         }
         failed
     }

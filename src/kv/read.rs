@@ -216,13 +216,13 @@ impl Read {
         let (tier, keys) = (self.stack.tiers[level].clone(), self.keys.clone());
         let began = tier.meter.as_ref().map(|meter| (meter, Instant::now()));
         let item = |place: usize| (indexes[place], &keys[indexes[place]]);
-        let found = reader.look_up(&tier.namespace, indexes.len(), &item, Lookup::Size);
+        let found = reader.look_up(&tier.namespace, indexes.len(), &item, Lookup::Size, |record| record.size);
         let mut tally = began.map(|(meter, began)| (meter.tally(Access::Exists), began.elapsed()));
-        for (&index, record) in indexes.iter().zip(found) {
+        for (&index, size) in indexes.iter().zip(found) {
             if self.is_done() {
                 return;
             }
-            let result = reader.hit_or_miss(&keys[index], record);
+            let result = size.map_or_else(|| reader.miss(&keys[index]), |size| Ok(Record::of_size(size)));
             tally.iter_mut().for_each(|(tally, took)| _ = tally.record(*took, result.as_ref().map(|it| it.size)));
             self.take_result(level, index, result, on_result);
         }
@@ -294,6 +294,7 @@ impl Read {
         has_news
     }
 
+    #[inline]
     fn take_result(
         &mut self,
         level: usize,
@@ -331,6 +332,7 @@ impl Read {
         }
     }
 
+    #[inline]
     fn finish(&mut self, index: usize, result: Result<Record>, on_result: &mut impl FnMut(usize, Result<Record>)) {
         if let Some(probe) = self.probe.take_if(|probe| probe.index == index)
             && result.is_ok()

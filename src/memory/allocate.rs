@@ -10,6 +10,9 @@ use crate::runtime::{Error, Result, Status};
 /// What a large allocation must leave of the address space, for the small ones that cannot fail.
 const HEADROOM: usize = 40 * MIB as usize;
 const LARGE: usize = MIB as usize;
+const HUGE_PAGE: usize = 2 * MIB as usize;
+/// glibc maps so large a block by itself, so advice about it does not outlive it in the host's heap.
+const OWN_MAPPING: usize = 32 * MIB as usize;
 
 pub fn zeroed(len: usize) -> Result<Vec<u8>> {
     let layout = Layout::array::<u8>(len.saturating_add(1)).map_err(|_| refused(len))?;
@@ -18,7 +21,17 @@ pub fn zeroed(len: usize) -> Result<Vec<u8>> {
         let start = alloc_zeroed(layout);
         (!start.is_null()).then(|| Vec::from_raw_parts(start, len, layout.size()))
     };
-    bytes.filter(|_| leaves_headroom(len)).ok_or_else(|| refused(len))
+    bytes.filter(|_| leaves_headroom(len)).inspect(|bytes| ask_for_huge_pages(bytes)).ok_or_else(|| refused(len))
+}
+
+/// The faults on small pages cost several times the copy that fills them.
+fn ask_for_huge_pages(bytes: &[u8]) {
+    if bytes.len() >= OWN_MAPPING {
+        let skipped = bytes.as_ptr().align_offset(HUGE_PAGE);
+        let (start, len) = (bytes[skipped..].as_ptr(), (bytes.len() - skipped) / HUGE_PAGE * HUGE_PAGE);
+        // SAFETY: the range lies within `bytes`, and the advice changes none of them.
+        unsafe { libc::madvise(start.cast_mut().cast(), len, libc::MADV_HUGEPAGE) };
+    }
 }
 
 pub fn with_capacity(len: usize) -> Result<Vec<u8>> {

@@ -64,19 +64,22 @@ impl ReadyBuffers {
         Buffer { leased: LeasedSpans::new(spans, Owner::Caller(self.job.clone()), self.path), regions }
     }
 
-    /// Copies the first `len` bytes of some ranges of `source` to `spans`, with no lease of their own. Both are host memory.
-    pub fn copy_now(
+    /// Fills the first so many bytes of each target in turn from the `ranges` of `source`, and gives their checksums if
+    /// `is_summed`. All must be host memory. It is for copies that are too short to be worth a `Buffer` each.
+    pub fn copy_now<'a>(
         &self,
         source: &Buffer,
-        ranges: impl Iterator<Item = Range<u64>> + Clone,
-        spans: &Spans,
-        len: u64,
-        crc: Option<&mut Crc>,
-    ) {
-        assert!(source.regions.is_none() && !spans.has_device());
-        let from = ranges.flat_map(|range| source.leased.spans.within(range));
-        // SAFETY: the source is valid under its lease, and the spans while the job is held.
-        unsafe { SpanCopier::new(from, spans.within(0..len), self.path.for_size(len).streams).copy(len as usize, crc) }
+        ranges: &[Range<u64>],
+        targets: impl ExactSizeIterator<Item = (&'a Spans, u64)> + Clone,
+        is_summed: bool,
+    ) -> Vec<Crc> {
+        assert!(source.regions.is_none() && !targets.clone().any(|(spans, _)| spans.has_device()));
+        let mean = targets.clone().map(|(_, len)| len).sum::<u64>() / targets.len().max(1) as u64;
+        let from = ranges.iter().flat_map(|range| source.leased.spans.within(range.clone()));
+        let to = targets.clone().flat_map(|(spans, len)| spans.within(0..len));
+        let mut copier = SpanCopier::new(from, to, self.path.for_size(mean).streams);
+        // SAFETY: the source is valid under its lease, and the targets while the job is held.
+        targets.map(|(_, len)| unsafe { copier.copy_part(len, is_summed) }).collect()
     }
 }
 
@@ -250,13 +253,10 @@ impl Sink for Buffer {
         }
         let [from, to] = [source, self].map(|buffer| buffer.leased.spans.within(range.clone()));
         let mut copier = SpanCopier::new(from, to, self.leased.path.streams);
-        let copy = |part: Range<u64>| {
-            let mut crc = Crc::default();
-            // SAFETY: all are host spans, which are valid under the two leases.
-            unsafe { copier.copy((part.end - part.start) as usize, is_summed.then_some(&mut crc)) };
-            crc
-        };
-        Some(Ok(pieces(range, part_size).map(copy).collect()))
+        // SAFETY: all are host spans, which are valid under the two leases.
+        Some(Ok(pieces(range, part_size)
+            .map(|part| unsafe { copier.copy_part(part.end - part.start, is_summed) })
+            .collect()))
     }
 
     fn as_buffer(&self) -> Option<&Buffer> {

@@ -74,6 +74,14 @@ impl<F: Iterator<Item = Span> + Clone, T: Iterator<Item = Span>> SpanCopier<F, T
         Self { from: Cursor::new(from), ahead, to: Cursor::new(to), streams }
     }
 
+    /// Like `copy`, for bytes that have a checksum of their own.
+    pub unsafe fn copy_part(&mut self, len: u64, is_summed: bool) -> Crc {
+        let mut crc = Crc::default();
+        // SAFETY: the caller's promise.
+        unsafe { self.copy(len as usize, is_summed.then_some(&mut crc)) };
+        crc
+    }
+
     /// Copies the next `left` bytes, and adds them to `crc`.
     ///
     /// # Safety

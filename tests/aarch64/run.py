@@ -39,6 +39,7 @@ library = tools.build_with_std(TARGET, build, cargo)
 for folder, source in {"bin": library, "lib": BUILD / "lib" / "libferry.so.1"}.items():
     (build / folder).mkdir(exist_ok=True)
     shutil.copy(source, build / folder / "libferry.so.1")
+shutil.copy(BUILD / "lib" / "libferry_python.so", build / "lib")
 cases = ROOT.glob("tests/*/*_test.cpp")
 emulate("tests/ferry_tests", "-include", "check.hpp", ROOT / "tests/support/main.cpp", *cases)
 for example in ("shared_cache", "kv_offload", "mq_server", "mq_client"):

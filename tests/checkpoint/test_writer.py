@@ -167,3 +167,14 @@ def test_parts_double_after_900(runtime):
         int(re.search(r"partNumber=(\d+)", it.path)[1]): int(it.headers["Content-Length"]) for it in mock.seen[1:-1]
     }
     assert [sizes[number] for number in sorted(sizes)] == [5 * MIB] * 900 + [10 * MIB, 5 * MIB]
+
+
+@pytest.mark.parametrize("file_threads", [1, 3, 16])
+def test_large_and_small_writes_to_a_local_file_keep_their_order(tmp_path, file_threads):
+    sizes = [5, 70 * MIB + 1, 8 * MIB, 3 * MIB, 0, 9 * MIB, 7]
+    pieces = [noise(size, seed) for seed, size in enumerate(sizes)]
+    with Runtime(file_threads=file_threads) as runtime, Writer(Fs(runtime, f"file://{tmp_path}"), "a") as writer:
+        for write in [writer.write(piece) for piece in pieces]:
+            write.ok()
+        assert writer.finish().ok().sizes == [sum(sizes)]
+    assert (tmp_path / "a").read_bytes() == b"".join(pieces)

@@ -5,9 +5,9 @@ import os
 
 import pytest
 
-from support.abi import FerryError, lib
+from support.abi import FerryError, Runtime, lib
 from support.fs import Fs, read_tree, write_tree
-from support.kv import KIB, MIB, noise
+from support.kv import KIB, MIB, Kv, noise
 from support.processes import eventually
 from support.proxy import Reply
 
@@ -279,3 +279,24 @@ def test_prune_lets_files_and_folders_change_places(mem, dest):
     mem.put(tree | {"hollow/": b""})
     mem.download(None, write_tree(dest, {"was-folder/a/b": b"", "was-file": b"", "hollow": b""}), prune=True).ok()
     assert read_tree(dest) == tree and (dest / "hollow").is_dir()
+
+
+MANY = {f"{number % 7}/{number}": noise(300 * KIB if number % 97 == 0 else number, number) for number in range(500)}
+
+
+@pytest.mark.parametrize("file_threads", [1, 16])
+def test_many_small_files_between_local_folders(tmp_path, dest, file_threads):
+    with Runtime(file_threads=file_threads) as runtime:
+        fs = Fs(runtime, f"file://{tmp_path}/store", max_connections=2)
+        for request in fs.upload(write_tree(tmp_path / "src", MANY), "m").ok(), fs.download("m", dest).ok():
+            assert totals(request) == (sum(map(len, MANY.values())), len(MANY))
+    assert read_tree(dest) == read_tree(tmp_path / "store/m") == MANY
+
+
+def test_a_damaged_chunk_among_many_local_files_never_gets_its_name(runtime, tmp_path, dest):
+    Kv(runtime, f"file://{tmp_path}/store").put(MANY).ok()
+    with (tmp_path / "store/3/290").open("r+b") as file:
+        file.write(b"harm")
+    assert Fs(runtime, f"file://{tmp_path}/store").download("", dest).wait() == "CORRUPT"
+    copied = read_tree(dest)
+    assert "3/290" not in copied and copied.items() <= MANY.items()

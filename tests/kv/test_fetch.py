@@ -31,3 +31,11 @@ def test_a_request_that_is_stopped_keeps_what_had_arrived_and_nothing_else(open_
     proxy.rule = rule
     request = kv.fetch("quick", "slow", flags=lib.FERRY_FLAG_PREFIX, timeout_ms=2000)
     assert (request.statuses, [entry.data for entry in request.entries]) == (["OK", "TIMEOUT"], [b"abc", b""])
+
+
+def test_small_chunks_from_valkey_share_pipelines_and_large_ones_go_alone(runtime, valkey_store):
+    kv = Kv(runtime, valkey_store.url, **valkey_store.options)
+    kv.put(chunks := {str(number): noise(MIB if number % 100 == 0 else 500, number) for number in range(300)}).ok()
+    before = runtime.metric("ferry_valkey_pipelines_total")
+    assert [entry.data for entry in kv.fetch(*chunks, "absent").entries] == [*chunks.values(), b""]
+    assert runtime.metric("ferry_valkey_pipelines_total") - before == 1 + 1 + 3

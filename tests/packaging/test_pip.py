@@ -49,9 +49,9 @@ def install_and_use(folder, *arguments):
 def test_a_wheel_passes_auditwheel_and_serves_python_and_cmake(tmp_path):
     helper("build", "--wheel", "--outdir", tmp_path, *debug_build(), ROOT)
     helper("auditwheel", "repair", "--zip-compression-level=1", "--wheel-dir", tmp_path, *tmp_path.glob("*.whl"))
-    [wheel] = tmp_path.glob("ferry_io-*-py3-none-manylinux*.whl")
+    [wheel] = tmp_path.glob("ferry_io-*-cp311-abi3-manylinux*.whl")
     names = zipfile.ZipFile(wheel).namelist()
-    assert [name for name in names if ".so" in name] == ["ferry/lib/libferry.so.1"]
+    assert {name for name in names if ".so" in name} == {"ferry/lib/libferry.so.1", "ferry/lib/libferry_python.so"}
     assert {"ferry/py.typed", "ferry/share/doc/ferry/THIRD-PARTY-LICENSES"} < set(names)
 
     prefix, consumer = install_and_use(tmp_path, wheel), tmp_path / "consumer"

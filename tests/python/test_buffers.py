@@ -1,9 +1,12 @@
 """What the package takes as memory, and how long it keeps it."""
 
 import array
+import collections
 import ctypes
+import functools
 import gc
 import mmap
+import types
 import weakref
 
 import numpy as np
@@ -96,3 +99,28 @@ def test_a_bytearray_cannot_move_under_a_request(slow_kv):
     request.cancel()
     assert request.wait() == ferry.Status.CANCELLED
     room.extend(DATA)
+
+
+@pytest.mark.parametrize(
+    "make", [dict, collections.OrderedDict, types.MappingProxyType, dict.items, lambda all: map(list, all.items())]
+)
+def test_items_come_as_any_mapping_or_pairs(kv, make):
+    values = {"é": b"1", "scalar": np.float64(2), "no dimensions": np.array(3), "tuple": (b"4", bytearray(b"5"))}
+    assert kv.put(make(values)).check().sizes == [1, 8, 8, 2]
+    assert [entry.data[:2] for entry in kv.fetch(iter(values)).entries] == [b"1", b"\0\0", b"\3\0", b"45"]
+
+
+@pytest.mark.parametrize("dtype", ["<i8", ">i8", "<u8", "<i4", ">u4"])
+def test_tokens_in_any_array_give_the_keys_of_a_list(dtype):
+    tokens, keys = np.arange(70_000, 70_048, dtype=dtype), functools.partial(ferry.Keys, model="m", chunk_size=8)
+    for view in tokens, tokens[::-3], tokens[:0]:
+        assert list(keys(view)) == list(keys(view.tolist())) and len(keys(view)) == len(view) // 8
+
+
+@pytest.mark.parametrize(
+    ("tokens", "error"),
+    [(np.array([-1]), OverflowError), (np.array([2**32]), OverflowError), (np.ones((2, 2), int), TypeError)],
+)
+def test_an_array_that_is_not_of_tokens_is_refused(tokens, error):
+    with pytest.raises(error, match="tokens must be a flat sequence"):
+        ferry.Keys(tokens, model="m")

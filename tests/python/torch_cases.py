@@ -8,8 +8,10 @@ import ml_dtypes
 import numpy as np
 import safetensors.torch
 import torch
+import torch.distributed.checkpoint as dcp
 
 import ferry
+from ferry.dcp import FerryReader
 
 raises = unittest.TestCase().assertRaisesRegex
 
@@ -58,6 +60,24 @@ def every_type(fs, folder):
     columns = torch.zeros(3, 5, dtype=torch.uint8)
     file.load({"float4_e2m1fn_x2": ferry.Slice(columns.view(torch.float4_e2m1fn_x2), dim=1, start=2)}).check()
     assert torch.equal(columns, raw[:, 2:7])
+
+
+def large_tensors_in_dcp(_, folder):
+    values = torch.randn(1024, 768)
+    state = {"plain": values, "bf16": values.bfloat16(), "turned": values.T, "rows": values[100:], "step": 7}
+    state |= {"conjugate": torch.complex(values, values).conj(), "flags": values.repeat(2, 1) > 0, "small": values[0]}
+    dcp.save(state, checkpoint_id=folder)
+    for batch_bytes in 1, 5 << 20, 1 << 30:
+        ours = {name: 0 if name == "step" else torch.zeros(it.shape, dtype=it.dtype) for name, it in state.items()}
+        ours["bf16"] = ours["bf16"].float()
+        dcp.load(ours, storage_reader=FerryReader(f"file://{folder}", batch_bytes=batch_bytes))
+        assert ours.pop("step") == 7 and all(bool((tensor == state[name]).all()) for name, tensor in ours.items())
+    shard = next(folder.glob("*.distcp"))
+    data = bytearray(shard.read_bytes())
+    data[data.index(values[50].numpy().tobytes())] ^= 1
+    shard.write_bytes(data)
+    with raises(dcp.CheckpointException, "bad CRC-32"):
+        dcp.load(ours, storage_reader=FerryReader(f"file://{folder}"))
 
 
 def types_that_extend_numpy(fs, _):

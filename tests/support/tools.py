@@ -72,7 +72,7 @@ def build_with_std(target: str, folder: Path, env: dict[str, str], *action: str)
     unstable = {"RUSTC_BOOTSTRAP": "1", "__CARGO_TESTS_ONLY_SRC_ROOT": str(source)}
     command = [
         "cargo",
-        *(action or ["build"]),
+        *(action or ["build", "--package=ferry"]),
         "--locked",
         "--lib",
         "-Zbuild-std",

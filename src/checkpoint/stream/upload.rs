@@ -1,15 +1,17 @@
 //! Cuts bytes of unknown length into parts, and sends them while more arrive.
 
+use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use futures_util::TryStreamExt;
+use futures_util::future::try_join_all;
 use tokio::task::JoinSet;
 
 use super::Budget;
 use super::part::Part;
 use crate::disk::Disk;
-use crate::memory::Source;
+use crate::memory::{Source, pieces};
 use crate::runtime::metrics::Counter;
 use crate::runtime::{Error, Job, Options, Result, Scope, Status};
 use crate::store::{Capabilities, Condition, MAX_PARTS, Put};
@@ -67,10 +69,13 @@ impl StreamingUpload {
         while let Some(sent) = self.sending.try_join_next() {
             sent??;
         }
+        if object.capabilities().local_root.is_some() && source.size() >= self.part_size(object) {
+            return self.send_directly(source, object, job).await;
+        }
         let mut frames = source.read(0..source.size());
         while let Some(mut frame) = frames.try_next().await? {
             while !frame.is_empty() {
-                let limit = part_size(self.first_part_size, self.index, object.capabilities());
+                let limit = self.part_size(object);
                 if !self.part.append(&mut frame, limit, &self.budget).await? {
                     self.make_room().await?;
                 } else if self.part.size() == limit {
@@ -126,17 +131,40 @@ impl StreamingUpload {
         sent?.map(|()| true)
     }
 
-    async fn send(&mut self, object: &Object, job: &Job) -> Result<()> {
-        if self.index == MAX_PARTS {
+    fn part_size(&self, object: &Object) -> u64 {
+        part_size(self.first_part_size, self.index, object.capabilities())
+    }
+
+    /// A local file takes parts of any size, and no more slowly than memory does, so a large write needs no copy.
+    async fn send_directly(&mut self, source: &dyn Source, object: &Object, job: &Job) -> Result<()> {
+        if self.part.size() > 0 {
+            self.send(object, job).await?;
+        }
+        let count = (source.size() / self.part_size(object)).clamp(1, self.parallel_parts as u64);
+        let (ranges, first) = (pieces(0..source.size(), source.size().div_ceil(count)), self.index as usize);
+        let (upload, offset) = (self.upload_for(count, object, job).await?, self.offset);
+        let put = |(index, range): (usize, Range<u64>)| upload.put_part(index, offset + range.start, source, range);
+        self.index += try_join_all((first..).zip(ranges).map(put).collect::<Vec<_>>()).await?.len() as u64;
+        self.offset += source.size();
+        Ok(())
+    }
+
+    /// Begins the upload if need be, for so many more parts.
+    async fn upload_for(&mut self, parts: u64, object: &Object, job: &Job) -> Result<Arc<Upload>> {
+        if self.index + parts > MAX_PARTS {
             return Err(Error::invalid(format!(
                 "the stream is over {} bytes; raise the option part_size",
                 self.offset
             )));
         }
-        let upload = match &self.upload {
+        Ok(match &self.upload {
             Some(upload) => upload.clone(),
             None => self.upload.insert(Arc::new(object.begin_upload(self.put(), job.guard()).await?)).clone(),
-        };
+        })
+    }
+
+    async fn send(&mut self, object: &Object, job: &Job) -> Result<()> {
+        let upload = self.upload_for(1, object, job).await?;
         while self.sending.len() >= self.parallel_parts {
             self.await_a_part().await?;
         }

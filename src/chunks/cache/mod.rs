@@ -154,8 +154,8 @@ impl Cache {
         })
     }
 
-    fn hit_or_miss(&self, key: &str, found: Option<Record>) -> Result<Record> {
-        found.map_or_else(|| self.named("stat", key, Err(missing())), Ok)
+    fn miss(&self, key: &str) -> Result<Record> {
+        self.named("stat", key, Err(missing()))
     }
 
     async fn file(&self) -> Result<Arc<CacheFile>> {
@@ -281,10 +281,14 @@ impl ChunkStore for Cache {
             let file = self.file().await?;
             let reader = self.clone().reader(file.clone(), request, &job).await?;
             let look_up = move |_: &_| {
-                let found = reader.look_up("", items.len(), &|place| (items[place].index, &items[place].key), lookup);
+                let found =
+                    reader.look_up("", items.len(), &|place| (items[place].index, &items[place].key), lookup, |it| it);
                 items.into_iter().zip(found)
             };
-            Ok(file.read_index(look_up).await?.map(move |(item, hit)| (item.index, self.hit_or_miss(&item.key, hit))))
+            Ok(file
+                .read_index(look_up)
+                .await?
+                .map(move |(item, hit)| (item.index, hit.map_or_else(|| self.miss(&item.key), Ok))))
         })
     }
 

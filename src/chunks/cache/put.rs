@@ -6,10 +6,10 @@ use std::sync::Arc;
 use futures_util::future::join_all;
 
 use super::file::CacheFile;
-use super::index::{IndexWriter, KeyHash, Pin, Publication, Published, Reservation, Run, Stamps, Use};
+use super::index::{IndexWriter, KeyHash, LANES, Pin, Publication, Published, Reservation, Run, Stamps, Use};
 use super::{Cache, PART};
 use crate::chunks::{Answer, Batch, Content, Item, PutMode, Record, Reporter, Stored, in_groups};
-use crate::memory::{Crc, FRAME};
+use crate::memory::Crc;
 use crate::runtime::units::MIB;
 use crate::runtime::{Error, Job, Result, Status};
 
@@ -34,7 +34,7 @@ impl Cache {
         reporter: Reporter,
     ) -> Result<()> {
         let file = self.file().await?;
-        let most = if file.is_ram { FRAME } else { MIB }.min(file.layout.arena_bytes() / GROUP_SHARE);
+        let most = MIB.min(file.layout.arena_bytes() / GROUP_SHARE);
         let (tasks, stamps) = (self.tasks(&file), self.stamps(&file, request, &job).await?);
         let put = Arc::new(Put { cache: self, file, mode, stamps, job });
         let (count, groups) = (items.len().max(1), in_groups(items, most, |item| item.data.size()));
@@ -47,8 +47,10 @@ impl Cache {
 impl Put {
     async fn put_all(self: Arc<Self>, items: Vec<Item<Arc<Content>>>) -> Vec<Answer> {
         let (mut answers, mut wanted) = (Vec::with_capacity(items.len()), Vec::with_capacity(items.len()));
-        for Item { index, key, data } in items {
-            let hash = KeyHash::of(key.as_bytes());
+        let hashes = items.chunks(LANES).flat_map(|some| KeyHash::of_each("", some.iter().map(|item| &*item.key)));
+        let hashes: Vec<_> = hashes.collect();
+        self.file.prefetch_for_put(if self.file.is_ram { &hashes } else { &[] });
+        for (Item { index, key, data }, hash) in items.into_iter().zip(hashes) {
             match self.prepare(index, &data, hash).await {
                 Ok(data) => wanted.push((Item { index, key, data }, hash)),
                 Err(error) => answers.push((index, self.cache.named("put", &key, Err(error)))),

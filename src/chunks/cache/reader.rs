@@ -8,9 +8,9 @@ use futures_util::FutureExt;
 use super::Cache;
 use super::file::CacheFile;
 use super::format::{GETS, LOOKUPS, PAGE};
-use super::index::{Entry, KeyHash, LANES, Run, Stamps, Use};
+use super::index::{Entry, KeyHash, LANES, Stamps, Use};
 use crate::chunks::{Lookup, Record};
-use crate::memory::{Buffer, Crc, ReadyBuffers, Spans};
+use crate::memory::{Crc, ReadyBuffers, Spans};
 use crate::runtime::codes::FERRY_FLAG_PREFIX;
 use crate::runtime::{Job, Result};
 
@@ -67,22 +67,25 @@ impl Reader {
         })
     }
 
-    /// It may leave out the keys after a miss.
-    pub fn look_up<'a>(
+    /// Gives what `keep` takes of each record. It may leave out the keys after a miss.
+    pub fn look_up<'a, T>(
         &self,
         prefix: &str,
         count: usize,
         item: &impl Fn(usize) -> (usize, &'a str),
         lookup: Lookup,
-    ) -> Vec<Option<Record>> {
+        keep: impl Fn(Record) -> T,
+    ) -> Vec<Option<T>> {
         let (Self { file, stamps, .. }, &Cache { ttl, touches, .. }) = (self, &*self.cache);
         let (mut found, mut reused, mut last_hit) = (Vec::with_capacity(count), 0, Some(None));
         let kind = if lookup == Lookup::Layering { Use::Uncounted } else { Use::Lookup };
         for (place, hash) in self.hashes(prefix, 0..count, item).enumerate() {
             let (entry, index) = (file.find(hash, ttl), item(place).0);
-            found.push(file.read_record(entry, ttl, lookup == Lookup::Layering));
-            if let Some(entry) = entry.filter(|_| touches) {
-                reused += file.touch(&entry, stamps.of(index), kind);
+            found.push(
+                entry.as_ref().and_then(|entry| file.read_record(entry, ttl, lookup == Lookup::Layering)).map(&keep),
+            );
+            if let Some(entry) = entry.as_ref().filter(|_| touches) {
+                reused += file.touch(entry, stamps.of(index), kind);
                 last_hit = last_hit.and(Some(Some(entry.id)));
             } else if let Some(last) = last_hit.take().filter(|_| touches && lookup != Lookup::Touch) {
                 file.foresee(*stamps, index, last, self.hashes(prefix, place..count, item));
@@ -98,62 +101,61 @@ impl Reader {
         found
     }
 
-    /// Makes a result of what `look_up` has found.
-    pub fn hit_or_miss(&self, key: &str, found: Option<Record>) -> Result<Record> {
-        self.cache.hit_or_miss(key, found)
+    /// The error for a key that `look_up` has not found.
+    pub fn miss(&self, key: &str) -> Result<Record> {
+        self.cache.miss(key)
     }
 
-    /// Each becomes recent now, or the fills of the request's misses might evict it.
+    /// Finds the chunks whose size `fits` their index. Each counts as used now, or the fills of the request's misses might
+    /// evict it.
     pub fn find_small<'a>(
         &self,
         prefix: &str,
         count: usize,
         item: &impl Fn(usize) -> (usize, &'a str),
+        fits: impl Fn(usize, u64) -> bool,
     ) -> Vec<SmallHit> {
         let (file, mut hits) = (&self.file, Vec::with_capacity(count));
         for (place, hash) in self.hashes(prefix, 0..count, item).enumerate() {
-            match file.find(hash, self.cache.ttl) {
-                Some(entry) if !entry.record.is_compressed => hits.push(SmallHit { index: item(place).0, entry }),
-                None if self.ends_at_a_miss => break,
+            match (file.find(hash, self.cache.ttl), item(place).0) {
+                (Some(entry), index) if !entry.record.is_compressed && fits(index, entry.record.size) => {
+                    hits.push(SmallHit { index, entry })
+                }
+                (None, _) if self.ends_at_a_miss => break,
                 _ => {}
             }
         }
-        for hit in hits.iter().filter(|_| self.cache.touches) {
-            file.touch(&hit.entry, self.stamps.of(hit.index), Use::Uncounted);
-        }
+        let touch = |hit: &SmallHit| file.touch(&hit.entry, self.stamps.of(hit.index), Use::Get);
+        file.count_reuses(hits.iter().filter(|_| self.cache.touches).map(touch).sum());
         hits
     }
 
-    /// Parts `items` into those that it has copied and checked, and those that have changed or are damaged.
-    pub fn copy_small<'a>(
-        &self,
-        mut items: Vec<usize>,
-        hit: impl Fn(usize) -> (&'a SmallHit, &'a Spans),
-        buffers: &ReadyBuffers,
-    ) -> (Vec<usize>, Vec<usize>) {
-        let (Self { cache, file, stamps, .. }, mut reused) = (self, 0);
-        let arena = cache.arena_of(file);
-        let mut copy = |(SmallHit { index, entry }, spans): (&SmallHit, _)| {
-            let is_whole = arena.as_ref().is_some_and(|arena| self.copy(arena, entry, spans, buffers));
-            if is_whole && cache.touches {
-                reused += file.touch(entry, stamps.of(*index), Use::Get);
+    /// True for each that it has copied and checked, and false for one that has changed or is damaged.
+    pub fn copy_small(&self, hits: &[(SmallHit, Spans)], buffers: &ReadyBuffers) -> Vec<bool> {
+        let (Self { cache, file, .. }, mut ranges) = (self, Vec::with_capacity(hits.len()));
+        // For all of them before any copy, so that the waits for the index overlap.
+        let mut locate = |hit: &SmallHit| {
+            let mut left = hit.size();
+            for run in file.runs_of(&hit.entry).ok()? {
+                let (start, len) = (u64::from(run.first) * PAGE, left.min(u64::from(run.len) * PAGE));
+                left -= len;
+                ranges.push(start..start + len);
             }
-            is_whole
+            Some(hit.size())
         };
-        let failed = items.extract_if(.., |item| !copy(hit(*item))).collect();
+        let lens: Vec<_> = hits.iter().map(|(hit, _)| locate(hit)).collect();
+        let targets = hits.iter().zip(&lens).map(|((_, spans), len)| (spans, len.unwrap_or(0)));
+        let (arena, verify) = (cache.arena_of(file).expect("it is in RAM"), cache.checks.verify);
+        let copies = hits.iter().zip(&lens).zip(buffers.copy_now(&arena, &ranges, targets, verify));
+        let is_whole = |(((SmallHit { entry, .. }, _), len), crc): ((&(_, _), &Option<_>), Crc)| {
+            len.is_some() && file.is_unchanged(entry) && (!verify || crc.value == entry.record.crc)
+        };
+        let are_whole: Vec<_> = copies.map(is_whole).collect();
+        let count = are_whole.iter().filter(|is_whole| **is_whole).count();
         if cache.touches {
-            file.count_reuses(reused);
-            file.count_reads(GETS, items.len(), items.len());
+            file.count_reads(GETS, count, count);
         }
-        cache.checks.reads(cache.checks.verify).inc_by(items.len() as u64);
-        (items, failed)
-    }
-
-    fn copy(&self, arena: &Buffer, entry: &Entry, spans: &Spans, buffers: &ReadyBuffers) -> bool {
-        let Ok(runs) = self.file.runs_of(entry) else { return false };
-        let bytes = |run: &Run| -> Range<u64> { u64::from(run.first) * PAGE..u64::from(run.end()) * PAGE };
-        let mut crc = self.cache.checks.verify.then(Crc::default);
-        buffers.copy_now(arena, runs.iter().map(bytes), spans, entry.record.size, crc.as_mut());
-        self.file.is_unchanged(entry) && crc.is_none_or(|crc| crc.value == entry.record.crc)
+        cache.checks.reads(verify).inc_by(count as u64);
+        are_whole
     }
 }

@@ -39,14 +39,14 @@ impl CacheFile {
     }
 
     /// For a lookup, which does not miss a key whose chunk is replaced meanwhile.
-    pub(super) fn read_record(
-        &self,
-        found: Option<Entry>,
-        ttl: Option<Duration>,
-        wants_layers: bool,
-    ) -> Option<Record> {
+    #[inline]
+    pub(super) fn read_record(&self, found: &Entry, ttl: Option<Duration>, wants_layers: bool) -> Option<Record> {
+        if !wants_layers && !found.record.is_compressed {
+            return Some(Record { crc: Some(found.record.crc), ..Record::of_size(found.record.size) });
+        }
         let again = |entry: &Entry| (!self.is_unchanged(entry)).then(|| self.find(entry.record.hash, ttl))?;
-        std::iter::successors(found, again).take(ATTEMPTS).find_map(|entry| self.record_of(&entry, wants_layers).ok())
+        let mut attempts = std::iter::successors(Some(*found), again).take(ATTEMPTS);
+        attempts.find_map(|entry| self.record_of(&entry, wants_layers).ok())
     }
 
     /// Of the original bytes, if that can be told.

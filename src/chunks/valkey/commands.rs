@@ -50,6 +50,8 @@ pub struct Command {
     pub index: usize,
     pub names: KeyNames,
     pub operation: Operation,
+    /// The bytes that it is expected to move.
+    pub size: u64,
     /// Where `ASK` has sent its next attempt.
     pub asked: Option<Arc<Node>>,
     pub is_repeat: bool,
@@ -86,8 +88,7 @@ impl Operation {
         }
     }
 
-    /// The bytes that it is expected to move.
-    pub fn size(&self) -> u64 {
+    fn likely_size(&self) -> u64 {
         match self {
             Self::Get(destination) => destination.likely_size(),
             Self::Put(source, _) => source.size(),
@@ -99,7 +100,18 @@ impl Operation {
 impl Command {
     pub fn new(index: usize, names: KeyNames, operation: Operation, asks_expiry: bool) -> Self {
         let (asked, is_repeat, record, expiry) = Default::default();
-        Self { index, names, operation, asked, is_repeat, asks_expiry, part: Part::Both, record, expiry }
+        Self {
+            index,
+            names,
+            size: operation.likely_size(),
+            operation,
+            asked,
+            is_repeat,
+            asks_expiry,
+            part: Part::Both,
+            record,
+            expiry,
+        }
     }
 
     /// Starts it again, one key at a time. A put knows its record only once it has sent the chunk.

@@ -54,7 +54,7 @@ impl Dispatch {
         let mut queues = BTreeMap::new();
         for command in commands {
             let node = command.asked.clone().unwrap_or_else(|| self.store.topology.owner(command.names.slot));
-            let lane = if command.operation.size() <= FRAME { Lane::Small } else { Lane::Large };
+            let lane = if command.size <= FRAME { Lane::Small } else { Lane::Large };
             queues.entry((Arc::as_ptr(&node).addr(), lane)).or_insert((node, lane, Vec::new())).2.push(command);
         }
         queues.into_values()
@@ -269,11 +269,11 @@ fn into_pipelines(commands: Vec<Command>, lane: Lane) -> Vec<Vec<Command>> {
     let (mut pipelines, mut bytes) = (Vec::<Vec<Command>>::new(), 0);
     for command in commands {
         let is_alone = lane == Lane::Large || matches!(command.operation, Operation::Put(_, mode) if mode.create_only);
-        bytes += command.operation.size();
+        bytes += command.size;
         match pipelines.last_mut() {
             Some(last) if !is_alone && last.len() < PIPELINE_COMMANDS && bytes <= PIPELINE_BYTES => last.push(command),
             _ => {
-                bytes = command.operation.size();
+                bytes = command.size;
                 pipelines.push(vec![command]);
             }
         }

@@ -22,8 +22,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use futures_util::FutureExt;
 use futures_util::future::select_ok;
+use futures_util::{FutureExt, StreamExt};
 
 use self::commands::{Command, Operation};
 use self::dispatch::Dispatch;
@@ -34,7 +34,7 @@ pub use self::url::{SCHEMES, ValkeyUrl};
 use super::breaker::Access;
 use super::{Batch, Checks, ChunkStore, Content, Destination, Item, Lookup, Medium, PutMode, Results};
 use crate::runtime::metrics::Counter;
-use crate::runtime::{Error, Job, Options, Result, RetryPolicy, Scope};
+use crate::runtime::{Error, Job, Options, Result, RetryPolicy, Scope, Status};
 use crate::store::{Facts, List, Page};
 
 /// Enough for a closed connection, `MOVED`, a key that changed, and two parts with an `ASK` each. More mean that the
@@ -93,7 +93,7 @@ impl Valkey {
         batch: Batch<T>,
         operation: impl Fn(T) -> Operation + Send + 'static,
     ) -> Results {
-        batch.reporting(move |Batch { items, job, .. }, reporter| async move {
+        batch.reporting(move |Batch { items, job, request }, reporter| async move {
             let (mut commands, asks_expiry) = (Vec::with_capacity(items.len()), self.has_seen_bare.load(Relaxed));
             for Item { index, mut key, data } in items {
                 key.insert_str(0, &self.key_prefix);
@@ -108,8 +108,31 @@ impl Valkey {
             if !commands.is_empty() {
                 self.topology.prepare().await?;
             }
+            self.learn_sizes(&mut commands, request, &job).await;
             Dispatch { store: self, access, job, reporter }.run(commands).await
         })
+    }
+
+    /// A get that does not know its size must go alone, in case its chunk is large. One lookup lets them share pipelines.
+    async fn learn_sizes(self: &Arc<Self>, commands: &mut [Command], request: u64, job: &Job) {
+        let is_unsized =
+            |command: &Command| matches!(&command.operation, Operation::Get(to) if command.size < to.room());
+        let item = |command: &Command| Item {
+            index: command.index,
+            key: command.names.chunk[self.key_prefix.len()..].to_owned(),
+            data: (),
+        };
+        let items: Vec<_> = commands.iter().filter(|command| is_unsized(command)).map(item).collect();
+        if items.len() > self.topology.options.max_connections {
+            let mut found = self.clone().exists(Batch { items, request, job: job.clone() }, Lookup::Size);
+            while let Some((index, result)) = found.next().await {
+                let size = result
+                    .map_or_else(|error| (error.status == Status::NotFound).then_some(0), |it| Some(it.stored_size()));
+                if let Some((size, place)) = size.zip(commands.binary_search_by_key(&index, |it| it.index).ok()) {
+                    commands[place].size = size;
+                }
+            }
+        }
     }
 }
 

@@ -5,7 +5,7 @@ mod list;
 mod remove;
 
 use std::fs::{File, Metadata};
-use std::io::ErrorKind;
+use std::io::{ErrorKind, Write};
 use std::ops::Range;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
@@ -17,8 +17,8 @@ use futures_util::TryStreamExt;
 
 pub use self::checksums::{Checksums, Role};
 use super::{Body, Capabilities, Condition, List, Meta, Page, Payload, Put, Reply, Store, Upload, clip, unix_ms};
-use crate::disk::{self, Access, Disk, LocalFile, Replace, TempFile, check_relative, failed_call};
-use crate::memory::{Sink, Source};
+use crate::disk::{self, Access, Commit, Disk, LocalFile, Replace, TempFile, check_relative, failed_call};
+use crate::memory::{FRAME, Sink, Source};
 use crate::runtime::{Backoff, DescriptorUse, Descriptors, Error, Permit, Result, Shared, Status};
 
 pub struct FileStore {
@@ -52,18 +52,19 @@ impl FileStore {
         })
     }
 
-    async fn stage(&self, path: &str, put: &Put) -> Result<FileUpload> {
+    /// With the `whole` file, it also tries to publish that in the same trip, and gives its version if it has.
+    async fn stage(&self, path: &str, put: &Put, whole: Option<Vec<u8>>) -> Result<(FileUpload, Option<String>)> {
         let (target, _descriptor) = (self.root.join(path), self.descriptors.take(DescriptorUse::Transfer).await?);
-        let access = self.access.and(put.access);
-        let temp = Arc::new(self.disk.run(move || TempFile::new(target, access)).await?);
-        Ok(FileUpload {
-            disk: self.disk.clone(),
-            file: LocalFile::new(&self.disk, temp.file().clone()),
-            temp,
-            put: Put { access, ..put.clone() },
-            role: self.role,
-            _descriptor,
-        })
+        let (put, role) = (Put { access: self.access.and(put.access), ..put.clone() }, self.role);
+        let stage = move |commit: &_| {
+            let temp = Arc::new(TempFile::new(target, put.access)?);
+            let Some(whole) = whole else { return Ok((temp, put, None)) };
+            temp.file().as_ref().write_all(&whole)?;
+            try_complete(&temp, &put, role, false, commit).map(|version| (temp, put, version))
+        };
+        let (temp, put, version) = self.disk.run_revocable(stage).await?;
+        let (disk, file) = (self.disk.clone(), LocalFile::new(&self.disk, temp.file().clone()));
+        Ok((FileUpload { disk, file, temp, put, role, _descriptor }, version))
     }
 }
 
@@ -86,14 +87,24 @@ impl Store for FileStore {
         self.disk.run(move || Ok(open(&path, role)?.2)).await
     }
 
-    async fn put(&self, path: &str, payload: Payload, put: &Put) -> Result<String> {
-        let upload = self.stage(path, put).await?;
-        upload.put_part(0, 0, payload).await?;
-        upload.complete(&[]).await
+    async fn put(&self, path: &str, mut payload: Payload, put: &Put) -> Result<String> {
+        // A copy, so that a disk which hangs holds none of the caller's memory. It costs less than a trip to a thread.
+        let mut whole = (payload.len <= FRAME).then(|| Vec::with_capacity(payload.len as usize));
+        while let Some(whole) = &mut whole
+            && let Some(frame) = payload.frames.try_next().await?
+        {
+            whole.extend_from_slice(&frame);
+        }
+        let rest = whole.is_none().then_some(payload);
+        let (upload, version) = self.stage(path, put, whole).await?;
+        if let Some(rest) = rest {
+            upload.put_part(0, 0, rest).await?;
+        }
+        if let Some(version) = version { Ok(version) } else { upload.complete(&[]).await }
     }
 
     async fn begin_upload(&self, path: &str, put: &Put) -> Result<Arc<dyn Upload>> {
-        Ok(Arc::new(self.stage(path, put).await?))
+        Ok(Arc::new(self.stage(path, put, None).await?.0))
     }
 
     async fn copy(&self, from: &str, meta: &Meta, to: &str) -> Result<()> {
@@ -134,38 +145,30 @@ struct FileUpload {
     _descriptor: Permit,
 }
 
-impl FileUpload {
-    /// `None` if the folder's lock is another's.
-    async fn try_complete(&self, is_sealed: bool) -> Result<Option<String>> {
-        let (temp, put, role) = (self.temp.clone(), self.put.clone(), self.role);
-        let complete = move |commit: &_| {
-            let check = |target: &Path| match target.metadata() {
-                Err(error) if !is_missing(&error) => Err(error.into()),
-                current => put.condition.check(current.ok().map(|found| describe_file(&found).version).as_deref()),
-            };
-            if !is_sealed {
-                // Before the sidecar changes.
-                if put.condition != Condition::Always {
-                    check(temp.target())?;
-                }
-                // The kernel's own stamp moves only each tick, and inodes are reused: two versions could look alike.
-                let way_round = "a file's version is its time, so write to a store or to another mount";
-                temp.file()
-                    .set_modified(SystemTime::now())
-                    .map_err(|error| failed_call("futimens", error, way_round))?;
-                Checksums::write(&temp, &put, role)?;
-                temp.sync_if(put.durable)?;
-            }
-            let replace = match put.condition {
-                Condition::Always => Replace::Anything,
-                Condition::Absent => Replace::Nothing,
-                Condition::Version(_) => Replace::Only(&check),
-            };
-            let version = describe_file(&temp.file().metadata()?).version;
-            Ok(temp.try_publish(replace, put.durable, commit)?.then_some(version))
-        };
-        self.disk.run_revocable(complete).await
+/// Gives the new version, or `None` if the folder's lock is another's. It blocks.
+fn try_complete(temp: &TempFile, put: &Put, role: Role, is_sealed: bool, commit: &Commit) -> Result<Option<String>> {
+    let check = |target: &Path| match target.metadata() {
+        Err(error) if !is_missing(&error) => Err(error.into()),
+        current => put.condition.check(current.ok().map(|found| describe_file(&found).version).as_deref()),
+    };
+    if !is_sealed {
+        // Before the sidecar changes.
+        if put.condition != Condition::Always {
+            check(temp.target())?;
+        }
+        // The kernel's own stamp moves only each tick, and inodes are reused: two versions could look alike.
+        let way_round = "a file's version is its time, so write to a store or to another mount";
+        temp.file().set_modified(SystemTime::now()).map_err(|error| failed_call("futimens", error, way_round))?;
+        Checksums::write(temp, put, role)?;
+        temp.sync_if(put.durable)?;
     }
+    let replace = match put.condition {
+        Condition::Always => Replace::Anything,
+        Condition::Absent => Replace::Nothing,
+        Condition::Version(_) => Replace::Only(&check),
+    };
+    let version = describe_file(&temp.file().metadata()?).version;
+    Ok(temp.try_publish(replace, put.durable, commit)?.then_some(version))
 }
 
 #[async_trait]
@@ -182,9 +185,12 @@ impl Upload for FileUpload {
     async fn complete(&self, _tags: &[String]) -> Result<String> {
         let (mut backoff, mut is_sealed) = (Backoff::new(Duration::from_millis(1), Duration::from_millis(20)), false);
         loop {
-            if let Some(version) = self.try_complete(std::mem::replace(&mut is_sealed, true)).await? {
+            let (temp, put, role) = (self.temp.clone(), self.put.clone(), self.role);
+            let attempt = move |commit: &_| try_complete(&temp, &put, role, is_sealed, commit);
+            if let Some(version) = self.disk.run_revocable(attempt).await? {
                 return Ok(version);
             }
+            is_sealed = true;
             tokio::time::sleep(backoff.next()).await;
         }
     }

@@ -24,7 +24,7 @@ use std::sync::atomic::Ordering::Acquire;
 use std::sync::atomic::fence;
 use std::time::{Duration, SystemTime};
 
-use crc_fast::CrcAlgorithm::Crc64Nvme;
+use crc::{CRC_64_NVME, Crc, Table};
 
 pub use self::awaited::Event;
 pub use self::key_hash::{KeyHash, LANES};
@@ -70,6 +70,10 @@ impl KeyHash {
     fn slot(self, entry: u32) -> u64 {
         self.0[0] << 32 | (u64::from(entry) + 1)
     }
+
+    fn may_have(self, slot: u64) -> bool {
+        slot >> 32 == self.slot(0) >> 32
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -107,7 +111,9 @@ impl Record {
 
     /// Binds the data's checksum and place to the key. Never 0, and never `PENDING`.
     fn seal(&self) -> u64 {
-        crc_fast::checksum(Crc64Nvme, self.words().map(u64::to_le_bytes).as_flattened()) & !PENDING | 1
+        // For so few bytes, tables take half the time of `crc_fast`.
+        static CRC: Crc<u64, Table<16>> = Crc::<u64, Table<16>>::new(&CRC_64_NVME);
+        CRC.checksum(self.words().map(u64::to_le_bytes).as_flattened()) & !PENDING | 1
     }
 
     fn has_expired(&self, ttl: Option<Duration>) -> bool {
@@ -169,6 +175,7 @@ impl CacheFile {
         self.words(Region::Entries).row(id, ENTRY_WORDS)
     }
 
+    #[inline(always)]
     fn entry(&self, id: u32) -> Option<Entry> {
         let words = self.entry_words(id).ok()?;
         let seal = words.get(SEAL);
@@ -193,6 +200,7 @@ impl CacheFile {
     }
 
     /// A key may be in any slot of two buckets, and never moves. So a lookup needs no lock to be sure of a miss.
+    #[inline]
     fn buckets(&self, hash: KeyHash) -> [Words<'_>; 2] {
         let table = self.words(Region::Table);
         let number = |word| ((u128::from(word) * (table.len() / BUCKET_WORDS) as u128) >> 64) as u64;
@@ -213,10 +221,10 @@ impl CacheFile {
     }
 
     /// The entry with this key, ready or pending, that a slot names. It has just held `value`.
-    #[inline]
+    #[inline(always)]
     fn entry_in(&self, hash: KeyHash, (bucket, at): Slot, mut value: u64) -> Option<Entry> {
         for _ in 0..LOOKUP_ATTEMPTS {
-            let entry = self.entry((value as u32).checked_sub(1).filter(|_| value >> 32 == hash.slot(0) >> 32)?)?;
+            let entry = self.entry((value as u32).checked_sub(1).filter(|_| hash.may_have(value))?)?;
             if std::mem::replace(&mut value, bucket.get(at)) == value && self.is_unchanged(&entry) {
                 return (entry.seal != 0 && entry.record.hash == hash).then_some(entry);
             }
@@ -228,12 +236,25 @@ impl CacheFile {
         self.slots(hash).filter_map(move |(slot, value)| Some((slot, self.entry_in(hash, slot, value)?)))
     }
 
+    /// Inlined with its parts, an entry stays in registers.
+    #[inline(always)]
     pub fn find(&self, hash: KeyHash, ttl: Option<Duration>) -> Option<Entry> {
-        let is_hit = |entry: &Entry| entry.is_ready() && !self.has_expired(entry, ttl);
-        self.buckets(hash).into_iter().find_map(|bucket| {
+        for bucket in self.buckets(hash) {
             let values = bucket.read::<BUCKET_WORDS>(0);
-            (0..BUCKET_WORDS).find_map(|at| self.entry_in(hash, (bucket, at), values[at]).filter(is_hit))
-        })
+            // As bits, since no branch could guess the slot.
+            let mut likely = (0..BUCKET_WORDS).fold(0u32, |bits, at| bits | u32::from(hash.may_have(values[at])) << at);
+            while likely != 0 {
+                let at = likely.trailing_zeros() as usize;
+                likely &= likely - 1;
+                if let Some(entry) = self.entry_in(hash, (bucket, at), values[at])
+                    && entry.is_ready()
+                    && (ttl.is_none() || !self.has_expired(&entry, ttl))
+                {
+                    return Some(entry);
+                }
+            }
+        }
+        None
     }
 
     /// One that awaits upload never has, since it is newer than what the stores behind hold.

@@ -88,6 +88,7 @@ impl CacheFile {
         pages.saturating_mul(TURNOVER / self.layout.pages / TICK * TICK)
     }
 
+    #[inline]
     fn stamp_word(&self, entry: &Entry, stamp @ Stamp(stamps, index): Stamp, uses: u64) -> u64 {
         // A prompt that is larger than the cache is as old as if it had been put backwards, up to now. So it evicts its
         // own tail before any chunk that is in steady use.
@@ -100,6 +101,7 @@ impl CacheFile {
     }
 
     /// Gives the chunk's pages, if this counts as a reuse. The heap catches up when the entry comes up for eviction.
+    #[inline]
     pub fn touch(&self, entry: &Entry, stamp: Stamp, kind: Use) -> u64 {
         let Ok(words) = self.entry_words(entry.id) else { return 0 };
         let old = Some(words.get(LAST_USED)).filter(|old| *old <= stamp.0.clock.saturating_add(HORIZON)).unwrap_or(0);
@@ -119,20 +121,31 @@ impl CacheFile {
         }
     }
 
+    fn first_ghost(&self, hash: KeyHash) -> usize {
+        (hash.0[1] % (self.words(Region::Ghosts).len() / BUCKET_WORDS) as u64) as usize * BUCKET_WORDS
+    }
+
+    /// Like `prefetch`, for all that a put of these keys reads, so that it holds the lock for less long.
+    pub fn prefetch_for_put(&self, hashes: &[KeyHash]) {
+        self.prefetch(hashes);
+        hashes.iter().for_each(|hash| _ = self.words(Region::Ghosts).get(self.first_ghost(*hash)));
+    }
+
     /// Where the key's ghost is, or else the oldest in its bucket, and its low bits if it has one that still counts.
     fn ghost(&self, hash: KeyHash, clock: u64) -> (GhostPlace, Option<u32>) {
-        let ghosts = self.words(Region::Ghosts);
-        let first = (hash.0[1] % (ghosts.len() / BUCKET_WORDS) as u64) as usize * BUCKET_WORDS;
-        let (words, mut oldest) = (ghosts.read::<BUCKET_WORDS>(first), (0, (first, 0)));
-        for (at, shift) in (0..2 * BUCKET_WORDS).map(|half| (half / 2, half as u32 % 2 * 32)) {
-            let ghost = (words[at] >> shift) as u32;
-            let age = if ghost == 0 { u32::MAX } else { ghost_time(clock).wrapping_sub(ghost >> 4) & 0xfff };
-            if ghost >> 16 == hash.0[0] as u16 as u32 {
-                return ((first + at, shift), (age < GHOST_LIFE).then_some(ghost & 15));
-            }
-            oldest = oldest.max((age, (first + at, shift)));
-        }
-        (oldest.1, None)
+        let (ghosts, first) = (self.words(Region::Ghosts), self.first_ghost(hash));
+        let words = ghosts.read::<BUCKET_WORDS>(first);
+        let halves: [u32; 2 * BUCKET_WORDS] = std::array::from_fn(|half| (words[half / 2] >> (half % 2 * 32)) as u32);
+        let ages =
+            halves.map(|ghost| if ghost == 0 { 0x1000 } else { ghost_time(clock).wrapping_sub(ghost >> 4) & 0xfff });
+        let own = halves.iter().position(|ghost| ghost >> 16 == u32::from(hash.0[0] as u16));
+        // With its place in the low bits, so that it takes no branch.
+        let oldest = || (0..).zip(ages).fold(0, |most, (half, age): (u32, _)| most.max(age << 4 | half)) as usize & 15;
+        let half = own.unwrap_or_else(oldest);
+        (
+            (first + half / 2, half as u32 % 2 * 32),
+            own.filter(|own| ages[*own] < GHOST_LIFE).map(|own| halves[own] & 15),
+        )
     }
 
     /// It takes no lock, and at worst loses the ghost in the word's other half.
