@@ -1,4 +1,4 @@
-"""The CPU time of small calls through the Python package, and of the command on local files, each beside the usual tool."""
+"""The CPU time of the Python package and of the command, each case beside the usual tool."""
 
 import functools
 import json

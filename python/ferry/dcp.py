@@ -39,6 +39,8 @@ from .streams import Writer
 Options = Mapping[str, Any]
 #: A file, and an offset in it.
 Place = tuple[str, int]
+#: What an archive holds, by name.
+Records = dict[str, memoryview]
 
 _ZIP_MAGIC = b"PK\3\4"
 # A record's magic, and the lengths of its name and its extra field.
@@ -299,9 +301,9 @@ def _open_item(content: memoryview) -> io.IOBase:
     return io.BytesIO(content) if len(content) < _SMALL_ITEM else io.BufferedReader(_Item(content))
 
 
-def _checked_records(content: memoryview, url: str, offset: int) -> dict[str, memoryview]:
+def _checked_records(content: memoryview, url: str, offset: int) -> Records:
     """torch.save makes a zip archive with a CRC-32 for each record, unless told not to, and torch.load ignores them."""
-    records: dict[str, memoryview] = {}
+    records: Records = {}
     if content[: len(_ZIP_MAGIC)] != _ZIP_MAGIC:
         return records
     try:
@@ -320,7 +322,7 @@ def _checked_records(content: memoryview, url: str, offset: int) -> dict[str, me
     return records
 
 
-def _tensor_in(content: memoryview, records: Mapping[str, memoryview]) -> torch.Tensor | None:
+def _tensor_in(content: memoryview, records: Records) -> torch.Tensor | None:
     """A large, plain tensor as a view of its archive, which torch.load would copy. A quantized one has no meta form."""
     storages = [data for name, data in records.items() if name.startswith("data/")]
     if len(content) >= _SMALL_ITEM and len(storages) == 1 and records.get("byteorder") == sys.byteorder.encode():
@@ -328,7 +330,8 @@ def _tensor_in(content: memoryview, records: Mapping[str, memoryview]) -> torch.
             like = torch.load(_open_item(content), map_location="meta", weights_only=True)
             if type(like) is torch.Tensor and like.layout == torch.strided and not (like.is_conj() or like.is_neg()):
                 flat = torch.frombuffer(storages[0], dtype=like.dtype)
-                return flat.as_strided(like.shape, like.stride(), like.storage_offset())
+                if flat.data_ptr() % flat.itemsize == 0:
+                    return flat.as_strided(like.shape, like.stride(), like.storage_offset())
     return None
 
 
@@ -349,31 +352,28 @@ class FerryReader(filesystem.FileSystemReader):
         for end, item in enumerate(items, 1):
             place = self.storage_data[item.storage_index]
             sizes[_key(place)] = place.length
-            held += place.length
+            held += _aligned(place.length)
             if held >= self.batch_bytes or end == len(items):
                 # New pages cost more than the read that fills them.
                 memory = memory if len(memory) >= held else _new_memory(held)
-                tensors = self._fetch(sizes, memory)
-                others = [item for item in items[start:end] if not self._copy_from(tensors, item, planner)]
+                records = self._fetch(sizes, memory)
+                others = [item for item in items[start:end] if not self._copy_from(records, item, planner)]
                 super().read_data(dataclasses.replace(plan, items=others), planner).wait()
                 start, held, sizes, self._fetched = end, 0, {}, {}
         done: Future[None] = Future()
         done.set_result(None)
         return done
 
-    def _fetch(self, sizes: Mapping[Place, int], memory: memoryview) -> dict[Place, torch.Tensor | None]:
-        edges = itertools.pairwise(itertools.accumulate(sizes.values(), initial=0))
-        self._fetched = {key: memory[start:stop] for key, (start, stop) in zip(sizes, edges, strict=True)}
+    def _fetch(self, sizes: Mapping[Place, int], memory: memoryview) -> dict[Place, Records]:
+        starts = itertools.accumulate(map(_aligned, sizes.values()), initial=0)
+        self._fetched = {key: memory[at : at + size] for (key, size), at in zip(sizes.items(), starts, strict=False)}
         urls = {name: self.fs.concat_path(self.path, name) for name in {name for name, _ in sizes}}
         self.fs.read_ranges({(urls[name], offset): content for (name, offset), content in self._fetched.items()})
-        return {
-            (name, offset): _tensor_in(content, _checked_records(content, urls[name], offset))
-            for (name, offset), content in self._fetched.items()
-        }
+        return {(name, at): _checked_records(content, urls[name], at) for (name, at), content in self._fetched.items()}
 
-    def _copy_from(self, tensors: Mapping[Place, torch.Tensor | None], item: ReadItem, planner: LoadPlanner) -> bool:
-        whole = tensors[_key(self.storage_data[item.storage_index])]
-        if whole is None or item.type != LoadItemType.TENSOR:
+    def _copy_from(self, records: Mapping[Place, Records], item: ReadItem, planner: LoadPlanner) -> bool:
+        key = _key(self.storage_data[item.storage_index])
+        if item.type != LoadItemType.TENSOR or (whole := _tensor_in(self._fetched[key], records[key])) is None:
             return False
         part = whole[tuple(slice(at, at + size) for at, size in zip(item.storage_offsets, item.lengths, strict=True))]
         if (target := planner.resolve_tensor(item).detach()).shape != part.shape:
@@ -383,6 +383,11 @@ class FerryReader(filesystem.FileSystemReader):
 
     def _slice_file(self, file: Any, place: Any) -> Any:
         return _open_item(self._fetched[_key(place)])
+
+
+def _aligned(size: int) -> int:
+    """As torch.save aligns the records inside an item."""
+    return size + -size % 64
 
 
 def _new_memory(size: int) -> memoryview:

@@ -70,6 +70,9 @@ impl Array {
             || piece.is_exact_instance_of::<PyBytes>()
             || piece.is_exact_instance_of::<PyMemoryView>()
             || piece.get_type().fully_qualified_name()? == "numpy.ndarray";
+        // Its owner may release a memoryview, but not one that has lent its buffer.
+        let own = piece.is_exact_instance_of::<PyMemoryView>().then(|| PyMemoryView::from(piece)).transpose()?;
+        let piece = own.as_ref().map_or(piece, Bound::as_any);
         let is_plain = |view: &PyUntypedBuffer| {
             view.is_c_contiguous() && !(is_written && view.readonly()) && !view.format().to_bytes().contains(&b'O')
         };
@@ -121,7 +124,8 @@ mod _native {
             array.add_key(key, span_count)
         };
         if let Ok(dict) = items.cast_exact::<PyDict>() {
-            dict.iter().try_for_each(|(key, buffer)| add(&key, &buffer))?;
+            // Another thread may change it while `describe` runs.
+            dict.copy()?.iter().try_for_each(|(key, buffer)| add(&key, &buffer))?;
             return Ok(array.into_items());
         }
         let pairs = items.cast::<PyMapping>().map_or(Ok(items.clone()), |mapping| mapping.items().map(Bound::into_any));
@@ -131,7 +135,7 @@ mod _native {
                 let advice = "pass a buffer for each key, as in {key: buffer}; fetch() reads without buffers";
                 return Err(PyTypeError::new_err(advice));
             }
-            let [key, buffer]: [Object; 2] = pair.extract()?;
+            let (key, buffer): (Object, Object) = pair.py().get_type::<PyTuple>().call1((pair,))?.extract()?;
             add(&key, &buffer)?;
         }
         Ok(array.into_items())
@@ -149,7 +153,8 @@ mod _native {
     #[pyfunction]
     fn integers<'py>(values: &Object<'py>) -> PyResult<Bound<'py, PyBytes>> {
         let numbers: Vec<u32> = match PyBuffer::<i64>::get(values) {
-            Ok(view) if view.dimensions() == 1 => {
+            // PyO3 takes either byte order for its own.
+            Ok(view) if view.dimensions() == 1 && [c"l", c"q"].contains(&view.format()) => {
                 let narrowed: Result<_, _> = view.to_vec(values.py())?.into_iter().map(u32::try_from).collect();
                 narrowed.map_err(|error| PyOverflowError::new_err(error.to_string()))?
             }

@@ -36,6 +36,7 @@ pub use self::sync_batch::SyncBatch;
 pub use self::temp_file::{Replace, TEMP_PREFIX, TempFile, into_folder_of, sync_folder_of, write_error};
 use self::threads::ThreadPool;
 pub use self::unsupported::{failed_call, synced};
+pub use self::write_queue::is_on_local_disk;
 use crate::runtime::{Options, Result, Shared, Status};
 
 /// The runtime has threads for this many folders, so one less can be stuck and the others still be served.
@@ -86,6 +87,7 @@ impl Disk {
     }
 
     /// Runs `work` on a file thread until it first waits, so that the file calls in it need no trips of their own.
+    /// Nothing can stop it meanwhile, so it must hold no request, and change nothing.
     pub async fn begin_here<T: Send + 'static>(
         &self,
         work: impl Future<Output = Result<T>> + Send + 'static,

@@ -1,5 +1,5 @@
-//! The writes to one file. Most local file systems take one at a time, and threads that wait for theirs spin in the
-//! kernel. On those, the thread that is writing takes the others' writes too.
+//! The writes to one file. A local disk's file system takes one at a time, and threads that wait for theirs spin in the
+//! kernel. So there the thread that is writing takes the others' writes too. Lustre, for one, takes them side by side.
 
 use std::collections::VecDeque;
 use std::fs::File;
@@ -16,8 +16,11 @@ use tokio::sync::oneshot;
 use super::Disk;
 use crate::runtime::{Result, Status};
 
-/// tmpfs, ext4, XFS, btrfs and overlayfs, as `statfs` names them. Lustre, for one, takes writes side by side.
-const ONE_AT_A_TIME: [u32; 5] = [0x0102_1994, 0xef53, 0x5846_5342, 0x9123_683e, 0x794c_7630];
+/// On tmpfs, ext4, XFS, btrfs or overlayfs. It blocks.
+pub fn is_on_local_disk(file: &File) -> bool {
+    let kinds = [0x0102_1994, 0xef53, 0x5846_5342, 0x9123_683e, 0x794c_7630];
+    rustix::fs::fstatfs(file).is_ok_and(|found| kinds.contains(&(found.f_type as u32)))
+}
 
 pub struct Write {
     pub offset: u64,
@@ -69,8 +72,7 @@ impl WriteQueue {
     }
 
     fn work(&self, disk: &Disk, file: &File, own: Waiting) -> Result<()> {
-        let is_serial = || rustix::fs::fstatfs(file).is_ok_and(|found| ONE_AT_A_TIME.contains(&(found.f_type as u32)));
-        let (is_serial, mut waiting) = (*self.is_serial.get_or_init(is_serial), self.waiting.lock());
+        let (is_serial, mut waiting) = (*self.is_serial.get_or_init(|| is_on_local_disk(file)), self.waiting.lock());
         let mut next = Self::join(&mut waiting, own);
         if next.is_some() && is_serial {
             *waiting = Some(VecDeque::new());

@@ -41,10 +41,12 @@ pub async fn into_spans(stack: Arc<Stack>, job: Job, items: Items, buffers: Read
         let (shared, began) = (shared.clone(), Instant::now());
         async move { Ok(shared.0.copy(&shared.1, &shared.2[places.start as usize..places.end as usize], began)) }
     });
-    let copied = in_parallel(shared.1.tasks(), copies, |own| failed.extend(own));
+    let copied = async {
+        in_parallel(shared.1.tasks(), copies, |own| failed.extend(own)).await?;
+        get.read(failed.into_iter()).await
+    };
     let (read, copied) = join(get.read(others.into_iter()), copied).await;
-    read.and(copied)?;
-    get.read(failed.into_iter()).await
+    read.and(copied)
 }
 
 impl Get {

@@ -274,6 +274,11 @@ pub trait Upload: Send + Sync {
         Err(Status::Unsupported.error("this store cannot copy part of an object"))
     }
 
+    /// Whether a part has any size, and waits for no network.
+    async fn is_on_local_disk(&self) -> bool {
+        false
+    }
+
     /// Takes the tag of every part, in order, and returns the object's version.
     async fn complete(&self, tags: &[String]) -> Result<String>;
 

@@ -75,6 +75,10 @@ impl Upload {
         self
     }
 
+    pub async fn is_on_local_disk(&self) -> bool {
+        self.upload.is_on_local_disk().await
+    }
+
     /// Sends `range` of `source` as the part that starts at `offset` in the object. Indexes count from 0.
     pub async fn put_part(&self, index: usize, offset: u64, source: &dyn Source, range: Range<u64>) -> Result<()> {
         let attempt = || async {

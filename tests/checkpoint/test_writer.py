@@ -173,7 +173,11 @@ def test_parts_double_after_900(runtime):
 def test_large_and_small_writes_to_a_local_file_keep_their_order(tmp_path, file_threads):
     sizes = [5, 70 * MIB + 1, 8 * MIB, 3 * MIB, 0, 9 * MIB, 7]
     pieces = [noise(size, seed) for seed, size in enumerate(sizes)]
-    with Runtime(file_threads=file_threads) as runtime, Writer(Fs(runtime, f"file://{tmp_path}"), "a") as writer:
+    with (
+        Runtime(file_threads=file_threads) as runtime,
+        Fs(runtime, f"file://{tmp_path}") as fs,
+        Writer(fs, "a") as writer,
+    ):
         for write in [writer.write(piece) for piece in pieces]:
             write.ok()
         assert writer.finish().ok().sizes == [sum(sizes)]

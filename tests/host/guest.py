@@ -187,6 +187,20 @@ def stuck_disk(folder, s3, s3_options):
     return results
 
 
+def stuck_tree(folder):
+    runtime, tree = Runtime(), {str(number): b"x" for number in range(300)}
+    knob("hangs").value = 0
+    stuck, source = (write_tree(Path(folder, name), tree) for name in ("stuck", "source"))
+    knob("hangs").value, knob("opens_begun").value = 1, 0
+    fs, soon = Fs(runtime, f"file://{stuck}"), {"timeout_ms": 500}
+    requests = [fs.download("", f"{folder}/a", settings=soon), fs.upload(source, "up", settings=soon)]
+    results = [request.wait(20_000) for request in requests]
+    assert knob("opens_begun").value > 0
+    results.append(Fs(runtime, f"file://{source}").download("", f"{folder}/b").wait(20_000))
+    knob("hangs").value = 0
+    return results
+
+
 def slow_dns(s3, s3_options):
     options = s3_options | {"endpoint": s3_options["endpoint"].replace("127.0.0.1", "slow.test")}
     kv = Kv(Runtime(), s3, **options, connect_timeout="20ms", retry_delay="1ms", breaker_failures=0)

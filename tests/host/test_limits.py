@@ -56,5 +56,9 @@ def test_a_disk_that_hangs_delays_only_its_own_requests(guest, on_s3, tmp_path):
     assert guest("stuck_disk", folder=tmp_path, **on_s3) == ["OK", "OK", "CANCELLED"]
 
 
+def test_a_copy_of_many_files_ends_while_their_store_hangs(guest, tmp_path):
+    assert guest("stuck_tree", folder=tmp_path) == ["TIMEOUT", "TIMEOUT", "OK"]
+
+
 def test_a_slow_name_is_looked_up_once(guest, on_s3):
     assert guest("slow_dns", **on_s3) == ["UNAVAILABLE", 1]

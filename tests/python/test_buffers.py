@@ -92,6 +92,14 @@ def test_a_buffer_outlives_every_reference_and_no_longer(runtime, slow):
     eventually(lambda: seen)
 
 
+def test_a_memoryview_may_be_released_under_a_request(slow_kv):
+    with memoryview(room := bytearray(1024)) as view:
+        request = slow_kv.get({"a": view})
+    with pytest.raises(BufferError):
+        room.extend(DATA)
+    request.close()
+
+
 def test_a_bytearray_cannot_move_under_a_request(slow_kv):
     request = slow_kv.get({"a": (room := bytearray(1024))})
     with pytest.raises(BufferError):
@@ -102,7 +110,7 @@ def test_a_bytearray_cannot_move_under_a_request(slow_kv):
 
 
 @pytest.mark.parametrize(
-    "make", [dict, collections.OrderedDict, types.MappingProxyType, dict.items, lambda all: map(list, all.items())]
+    "make", [dict, collections.OrderedDict, types.MappingProxyType, dict.items, lambda all: map(iter, all.items())]
 )
 def test_items_come_as_any_mapping_or_pairs(kv, make):
     values = {"é": b"1", "scalar": np.float64(2), "no dimensions": np.array(3), "tuple": (b"4", bytearray(b"5"))}

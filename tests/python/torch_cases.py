@@ -1,5 +1,6 @@
 """Run by an interpreter that has PyTorch: torch_cases.py CASE FOLDER."""
 
+import argparse
 import sys
 import unittest
 from pathlib import Path
@@ -66,16 +67,18 @@ def large_tensors_in_dcp(_, folder):
     values = torch.randn(1024, 768)
     state = {"plain": values, "bf16": values.bfloat16(), "turned": values.T, "rows": values[100:], "step": 7}
     state |= {"conjugate": torch.complex(values, values).conj(), "flags": values.repeat(2, 1) > 0, "small": values[0]}
-    dcp.save(state, checkpoint_id=folder)
+    state["wide"] = torch.complex(values, values).to(torch.complex128)[1:, 1:].contiguous()
+    dcp.save(state | {"object": argparse.Namespace(inside=values)}, checkpoint_id=folder)
+    dcp.load(others := {"object": None}, storage_reader=FerryReader(f"file://{folder}"))
+    assert torch.equal(others["object"].inside, values)
     for batch_bytes in 1, 5 << 20, 1 << 30:
         ours = {name: 0 if name == "step" else torch.zeros(it.shape, dtype=it.dtype) for name, it in state.items()}
         ours["bf16"] = ours["bf16"].float()
         dcp.load(ours, storage_reader=FerryReader(f"file://{folder}", batch_bytes=batch_bytes))
         assert ours.pop("step") == 7 and all(bool((tensor == state[name]).all()) for name, tensor in ours.items())
     shard = next(folder.glob("*.distcp"))
-    data = bytearray(shard.read_bytes())
-    data[data.index(values[50].numpy().tobytes())] ^= 1
-    shard.write_bytes(data)
+    data = shard.read_bytes()
+    shard.write_bytes(data.replace(row := values[50].numpy().tobytes(), bytes(len(row))))
     with raises(dcp.CheckpointException, "bad CRC-32"):
         dcp.load(ours, storage_reader=FerryReader(f"file://{folder}"))
 

@@ -69,7 +69,7 @@ impl StreamingUpload {
         while let Some(sent) = self.sending.try_join_next() {
             sent??;
         }
-        if object.capabilities().local_root.is_some() && source.size() >= self.part_size(object) {
+        if source.size() >= self.part_size(object) && self.upload_for(1, object, job).await?.is_on_local_disk().await {
             return self.send_directly(source, object, job).await;
         }
         let mut frames = source.read(0..source.size());
@@ -135,7 +135,7 @@ impl StreamingUpload {
         part_size(self.first_part_size, self.index, object.capabilities())
     }
 
-    /// A local file takes parts of any size, and no more slowly than memory does, so a large write needs no copy.
+    /// With no copy. On a network mount that hangs, it would hold the caller's memory past any deadline.
     async fn send_directly(&mut self, source: &dyn Source, object: &Object, job: &Job) -> Result<()> {
         if self.part.size() > 0 {
             self.send(object, job).await?;

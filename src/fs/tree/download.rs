@@ -2,7 +2,6 @@
 
 use std::collections::BTreeSet;
 use std::fs;
-use std::io::Write;
 use std::ops::{Bound, ControlFlow, Range};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -11,16 +10,16 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use tokio::sync::Semaphore;
 
+use super::small_files::SMALL_FILE;
 use super::stamp::{is_current, stamp};
-use super::{Files, Rules, SMALL_FILE, Transfer};
+use super::{Files, Rules, Transfer};
 use crate::disk::DOWNLOAD_LOCK;
 use crate::disk::{self, at};
 use crate::disk::{LocalFile, TempFile, check_relative};
-use crate::memory::VecSink;
 use crate::memory::{Sink, Writer};
-use crate::runtime::{Error, Result, Status};
+use crate::runtime::{Error, Result, Status, in_parallel};
 use crate::store::{Checksums, List, Meta, Page, Put, Role};
-use crate::transfer::Read;
+use crate::transfer::{Object, Read};
 
 /// Large files run this many bytes at a time for each connection, and so finish one after another: a run that is
 /// killed has whole files to show for its work.
@@ -46,6 +45,13 @@ pub struct Listing {
 pub struct Changes {
     pub pending: Files,
     pub removed: Vec<PathBuf>,
+}
+
+/// A file to download.
+pub(super) struct Wanted {
+    pub name: String,
+    pub meta: Meta,
+    pub target: PathBuf,
 }
 
 /// Drops files from the listing of a URL, or refuses it.
@@ -222,72 +228,59 @@ impl Transfer {
         let turns = Arc::new(Semaphore::new(2 * window));
         let has_many = files.values().filter(|meta| meta.size <= SMALL_FILE).count() >= MANY_SMALL_FILES;
         let own = Self { batch: (self.durable && has_many).then(Arc::default), ..self.clone() };
-        let work = files.into_iter().map(|(name, meta)| (meta.size, (target(&name), name, meta))).collect();
-        let download = move |transfer: Self, (target, name, meta): (_, String, Meta)| {
-            let turns = turns.clone();
+        let files = files.into_iter().map(|(name, meta)| Wanted { target: target(&name), name, meta }).collect();
+        let work = own.in_groups(files).into_iter().map(|mut group| {
+            let (transfer, turns, size) = (own.clone(), turns.clone(), group[0].meta.size);
             async move {
-                let weight = meta.size.div_ceil(BYTES_PER_CONNECTION).min(window as u64);
-                let _turn = turns.acquire_many(weight as u32).await;
-                transfer.download_file(&name, meta, target).await
+                let _turn = turns.acquire_many(size.div_ceil(BYTES_PER_CONNECTION).min(window as u64) as u32).await;
+                match size {
+                    ..=SMALL_FILE => transfer.download_small(group).await,
+                    _ => transfer.download_large(group.remove(0)).await,
+                }
             }
-        };
-        let (result, batch) = (own.for_each_file(work, download).await, own.batch.clone());
+        });
+        let (result, batch) = (in_parallel(window, work, |()| {}).await, own.batch.clone());
         result.and(own.on_disk(move || batch.map_or(Ok(()), |batch| batch.publish())).await)
     }
 
-    async fn download_file(&self, name: &str, meta: Meta, target: PathBuf) -> Result<()> {
-        let (size, stamp, access, shown) = (meta.size, stamp(&meta), meta.access, target.clone());
+    async fn download_large(&self, Wanted { name, meta, target }: Wanted) -> Result<()> {
+        let (size, access, shown) = (meta.size, meta.access, target.clone());
         let on_disk = |error: Error| error.context(shown.display());
-        let (durable, keeps_checksums) = (self.durable, self.keeps_checksums);
-        let label = move |temp: &TempFile, read: Meta| {
-            temp.stamp(stamp)?;
-            if keeps_checksums {
-                Checksums::write(temp, &Put { durable, ..Put::copy_of(&read) }, Role::Plain)?;
-            }
-            Result::Ok(())
-        };
-        if size <= SMALL_FILE {
-            let owned = VecSink::zeroed(size)?;
-            let read = if size > 0 { self.read_listed(name, meta, Arc::new(owned.clone())).await? } else { meta };
-            let batch = self.batch.clone();
-            let write = self.on_disk(move || {
-                let temp = TempFile::new(target, access)?;
-                temp.file().as_ref().write_all(&owned.take())?;
-                label(&temp, read)?;
-                if let Some(batch) = batch { batch.add(temp) } else { temp.publish(durable) }
-            });
-            write.await.map_err(on_disk)?;
-            self.advance(size, 1);
-            return Ok(());
-        }
         let _descriptor = self.descriptor().await?;
         let temp = self.on_disk(move || TempFile::new(target, access)?.reserving(size)).await.map_err(on_disk)?;
-        let sink =
-            Arc::new(Metered { file: LocalFile::new(&self.disk, temp.file().clone()), temp, transfer: self.clone() });
-        let read = self.read_listed(name, meta, sink.clone()).await?;
-        self.on_disk(move || label(&sink.temp, read).and_then(|()| sink.temp.publish(durable)))
-            .await
-            .map_err(on_disk)?;
+        let file = LocalFile::new(&self.disk, temp.file().clone());
+        let sink = Arc::new(Metered { file, temp, transfer: self.clone() });
+        let read = read_listed(&self.object(&name)?, &meta, self.fs.verify, sink.clone()).await?;
+        let publish = move || {
+            sink.transfer.label(&sink.temp, &meta, &read)?;
+            sink.temp.publish(sink.transfer.durable)
+        };
+        self.on_disk(publish).await.map_err(on_disk)?;
         self.advance(0, 1);
         Ok(())
     }
 
-    /// Reads the very version that was listed, and describes it with its checksums, which only a reply has.
-    async fn read_listed(&self, name: &str, listed: Meta, sink: Arc<dyn Sink>) -> Result<Meta> {
-        let accept = |found: &Meta| match found.size == listed.size && found.is_version(&listed.version) {
-            true => Ok(sink),
-            false => Err(Status::Conflict.error("it changed after it was listed")),
-        };
-        match self
-            .object(name)?
-            .read(Read { range: 0..listed.size, pinned: None, verify: self.fs.verify }, accept)
-            .await
-        {
-            Err(error) if error.status == Status::NotFound => {
-                Err(Status::Conflict.error(format!("it was removed after it was listed: {error}")))
-            }
-            result => result.map(|fetched| fetched.meta),
+    /// Gives a file the stamp of the version that was listed, and the checksums that were read. It blocks.
+    pub(super) fn label(&self, temp: &TempFile, listed: &Meta, read: &Meta) -> Result<()> {
+        temp.stamp(stamp(listed))?;
+        if self.keeps_checksums {
+            Checksums::write(temp, &Put { durable: self.durable, ..Put::copy_of(read) }, Role::Plain)?;
         }
+        Ok(())
+    }
+}
+
+/// Reads the very version that was listed, and describes it with its checksums, which only a reply has.
+pub(super) async fn read_listed(object: &Object, listed: &Meta, verify: bool, sink: Arc<dyn Sink>) -> Result<Meta> {
+    let accept = |found: &Meta| match found.size == listed.size && found.is_version(&listed.version) {
+        true => Ok(sink),
+        false => Err(Status::Conflict.error("it changed after it was listed")),
+    };
+    match object.read(Read { range: 0..listed.size, pinned: None, verify }, accept).await {
+        Err(error) if error.status == Status::NotFound => {
+            Err(Status::Conflict.error(format!("it was removed after it was listed: {error}")))
+        }
+        result => result.map(|fetched| fetched.meta),
     }
 }
 

@@ -3,6 +3,7 @@
 mod download;
 mod patterns;
 mod rules;
+mod small_files;
 pub mod stamp;
 mod upload;
 
@@ -20,18 +21,13 @@ use crate::disk::{self, Disk, Lock, SyncBatch};
 use crate::runtime::codes::FERRY_PRIORITY_BULK;
 use crate::runtime::{
     Backoff, DescriptorUse, Entry, EntryKind, Env, Error, Job, Launch, Operation, Options, Output, Permit, Result,
-    Submit, in_parallel,
+    Submit,
 };
 use crate::store::Meta;
 use crate::transfer::Object;
 
 const DOWNLOAD: Operation = Operation { name: "download", flags: 0, priority: FERRY_PRIORITY_BULK };
 const UPLOAD: Operation = Operation { name: "upload", ..DOWNLOAD };
-
-/// A file up to this size passes through memory, so that it takes one trip to a file thread rather than several.
-const SMALL_FILE: u64 = 256 << 10;
-/// Of small files that share a trip. Fewer do if that would leave threads idle.
-const LARGEST_GROUP: usize = 64;
 
 /// The files of a folder, by their names inside it.
 pub type Files = BTreeMap<String, Meta>;
@@ -90,37 +86,6 @@ impl Transfer {
     pub async fn on_disk<T: Send + 'static>(&self, work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
         let held = self.clone();
         self.disk.run(move || Ok((work()?, held))).await.map(|(result, _)| result)
-    }
-
-    /// Copies files, which come with their sizes. The first that fails stops the rest. Between local folders, the trips
-    /// to file threads would cost more than the copies, so groups of small files are copied on those threads.
-    async fn for_each_file<T: Send + 'static, F: Future<Output = Result<()>> + Send>(
-        &self,
-        files: Vec<(u64, T)>,
-        copy: impl Fn(Self, T) -> F + Clone + Send + 'static,
-    ) -> Result<()> {
-        let (window, is_local) = (self.fs.engine.window(), self.fs.engine.capabilities().local_root.is_some());
-        let (most, is_grouped) =
-            ((files.len() / window).clamp(1, LARGEST_GROUP), move |size| is_local && size <= SMALL_FILE);
-        let mut files = files.into_iter().peekable();
-        let groups = std::iter::from_fn(move || {
-            let (size, first) = files.next()?;
-            let more = std::iter::from_fn(|| Some(files.next_if(|next| is_grouped(size) && is_grouped(next.0))?.1));
-            Some((is_grouped(size), Vec::from_iter([first].into_iter().chain(more).take(most))))
-        });
-        let work = groups.map(move |(is_grouped, group)| {
-            let (disk, transfer, copy) = (self.disk.clone(), self.clone(), copy.clone());
-            let work = async move {
-                for file in group {
-                    // Nothing can drop this while a file thread has it.
-                    transfer.job.stopped().map_or(Ok(()), |status| Err(status.error("stopped")))?;
-                    copy(transfer.clone(), file).await?;
-                }
-                Ok(())
-            };
-            async move { if is_grouped { disk.begin_here(work).await } else { work.await } }
-        });
-        in_parallel(window, work, |()| {}).await
     }
 
     /// Waits for its turn, and says whether it had to. Polls, because a thread in `flock` cannot be cancelled.

@@ -65,11 +65,11 @@ impl Transfer {
 
     pub async fn upload_files(&self, root: &Path, sources: Vec<tree::Source>) -> Result<()> {
         self.expect(sources.iter().map(|source| source.size));
-        let work = sources.into_iter().map(|source| (source.size, (root.join(&source.name), source))).collect();
-        let upload = |transfer: Self, (path, tree::Source { name, size, access })| async move {
-            transfer.upload_file(path, size, access, transfer.object(&name)?).await
-        };
-        self.for_each_file(work, upload).await
+        let work = sources.into_iter().map(|tree::Source { name, size, access }| {
+            let (transfer, path, object) = (self.clone(), root.join(&name), self.object(&name));
+            async move { transfer.upload_file(path, size, access, object?).await }
+        });
+        in_parallel(self.fs.engine.window(), work, |()| {}).await
     }
 
     /// A `file://` listing follows links to folders, whose files are not this folder's to remove.

@@ -181,6 +181,11 @@ impl Upload for FileUpload {
         writer.finish().await.map(|()| String::new())
     }
 
+    async fn is_on_local_disk(&self) -> bool {
+        let file = self.temp.file().clone();
+        self.disk.run(move || Ok(disk::is_on_local_disk(&file))).await.unwrap_or(false)
+    }
+
     /// It polls for a lock, so that the wait holds no thread and can be cancelled.
     async fn complete(&self, _tags: &[String]) -> Result<String> {
         let (mut backoff, mut is_sealed) = (Backoff::new(Duration::from_millis(1), Duration::from_millis(20)), false);
