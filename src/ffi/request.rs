@@ -79,7 +79,7 @@ pub unsafe extern "C" fn ferry_request_wait(request: *mut ferry_request, timeout
 
 fn report_failure(request: &Request) {
     if let Some(Outcome { error: Some(error), .. }) = request.first_failure() {
-        guard::set_last_error(error.clone());
+        guard::set_last_error(error.to_owned());
     }
 }
 
@@ -161,8 +161,7 @@ pub unsafe extern "C" fn ferry_request_item_bytes(request: *const ferry_request,
 /// Why item `i` failed, or "". Never NULL.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ferry_request_item_error(request: *const ferry_request, i: usize) -> *const c_char {
-    let error =
-        |request: &Request| Ok(request.item(i)?.and_then(|item| item.error.as_deref()).unwrap_or_default().as_ptr());
+    let error = |request: &Request| Ok(request.item(i)?.and_then(|item| item.error).unwrap_or_default().as_ptr());
     // SAFETY: the header's rules.
     unsafe { read(request, c"".as_ptr(), error) }
 }

@@ -32,6 +32,7 @@ impl KeyList {
 impl Index<usize> for KeyList {
     type Output = str;
 
+    #[inline]
     fn index(&self, index: usize) -> &str {
         &self.text[self.edges[index]..self.edges[index + 1]]
     }

@@ -117,6 +117,12 @@ pub unsafe fn opaque(from: *const u8, to: *mut u8, len: usize) {
     }
 }
 
+/// Fetches what `to_cold` would wait for at the start of a copy from here, which may be anywhere.
+pub fn prefetch_start(_from: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    (0..x86::PREFETCH).step_by(64).for_each(|at| x86::prefetch(_from.wrapping_add(at)));
+}
+
 pub fn fence() {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: every x86-64 processor has SSE.

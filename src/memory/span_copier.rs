@@ -105,6 +105,14 @@ impl<F: Iterator<Item = Span> + Clone, T: Iterator<Item = Span>> SpanCopier<F, T
                     store_summed(&runs, crc.as_deref_mut().unwrap_or(&mut Crc::default()));
                     continue;
                 }
+                if len >= LOOKAHEAD {
+                    // Its loop prefetches only within the run.
+                    ahead.take(len - LOOKAHEAD);
+                    copy::prefetch_start(ahead.take(LOOKAHEAD));
+                    copy::to_cold(from.take(len), to.take(len), len, crc.as_deref_mut(), *streams);
+                    left -= len;
+                    continue;
+                }
                 if len >= SHORT_SPAN || len == left {
                     copy::to_cold(from.take(len), to.take(len), len, crc.as_deref_mut(), *streams);
                 } else {

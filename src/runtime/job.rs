@@ -1,14 +1,14 @@
 //! The worker's side of a request. A `Job` is a lease: dropping the last clone completes the request.
 
 use std::future::Future;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 use tokio::time::Instant;
 
 use tokio::task::JoinSet;
 
-use super::request::{Progress, Request};
+use super::request::{Failure, ItemResult, Progress, Request};
 use super::scope::Guard;
 use super::submit::{Delivery, Slot};
 use super::{Error, Output, Result, Status};
@@ -56,7 +56,7 @@ impl Job {
 
     /// Gives the reason for which a part's work is about to be dropped.
     pub fn stop(&self, reason: Error) {
-        let _ = self.0.request.stopped.set(Err(reason).into());
+        let _ = self.0.request.stopped.set(reason.into());
     }
 
     pub fn has_flag(&self, flag: u32) -> bool {
@@ -91,7 +91,7 @@ impl Job {
 
     /// Records an item's byte count or error. The first result for an item stands, and a later one gives false.
     pub fn finish(&self, item: usize, result: Result<u64>) -> bool {
-        self.0.request.items[item].set(result.into()).is_ok()
+        self.0.request.items[item].set(result)
     }
 
     /// Says that the items after this one are no longer wanted.
@@ -147,8 +147,11 @@ impl Drop for Lease {
         let scope = self.guard.scope();
         scope.runtime().usage.record((scope.service(), self.operation, status), &request, self.submitted.elapsed());
         if matches!(status, Status::Denied | Status::Partial) {
-            let denied = request.items.iter().filter_map(OnceLock::get).find(|item| item.status == Status::Denied);
-            denied.or(request.stopped.get()).and_then(|item| item.error.as_ref()).inspect(|why| scope.warn_denied(why));
+            let denied = request.items.iter().filter_map(ItemResult::get).find(|item| item.status == Status::Denied);
+            denied
+                .or(request.stopped.get().map(Failure::outcome))
+                .and_then(|item| item.error)
+                .inspect(|why| scope.warn_denied(why));
         }
         let Some((delivery, slot)) = self.delivery.take() else { return };
         // In each case the slot is free by the time the caller learns of the completion and can submit again.

@@ -1,9 +1,9 @@
 //! The caller's side of a request: its results, and waiting for them.
 
 use std::any::Any;
-use std::ffi::CString;
-use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicU64, AtomicUsize};
+use std::ffi::{CStr, CString};
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::{Arc, LazyLock, OnceLock};
 use std::time::Duration;
 
@@ -13,19 +13,54 @@ use tokio_util::sync::CancellationToken;
 use super::callbacks::Callbacks;
 use super::{Condvar, Error, Output, Result, Status, c_line, threads};
 
-#[derive(Clone)]
-pub struct Outcome {
+#[derive(Clone, Copy)]
+pub struct Outcome<'a> {
     pub status: Status,
     pub bytes: u64,
-    pub error: Option<CString>,
+    pub error: Option<&'a CStr>,
 }
 
-impl From<Result<u64>> for Outcome {
-    fn from(result: Result<u64>) -> Self {
+pub(super) struct Failure {
+    pub status: Status,
+    bytes: u64,
+    message: CString,
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        Self { status: error.status, bytes: error.size, message: c_line(&error.message) }
+    }
+}
+
+impl Failure {
+    pub fn outcome(&self) -> Outcome<'_> {
+        Outcome { status: self.status, bytes: self.bytes, error: Some(&self.message) }
+    }
+}
+
+/// An item's result, which is read only after all work has ended. A `OnceLock` for a success would be a tenth of a lookup.
+#[derive(Default)]
+pub(super) struct ItemResult {
+    is_set: AtomicBool,
+    bytes: AtomicU64,
+    failure: OnceLock<Box<Failure>>,
+}
+
+impl ItemResult {
+    /// False if it has been set before.
+    pub fn set(&self, result: Result<u64>) -> bool {
+        let is_first = !self.is_set.swap(true, Relaxed);
         match result {
-            Ok(bytes) => Self { status: Status::Ok, bytes, error: None },
-            Err(error) => Self { status: error.status, bytes: error.size, error: Some(c_line(&error.message)) },
+            Ok(bytes) if is_first => self.bytes.store(bytes, Relaxed),
+            Err(error) if is_first => _ = self.failure.set(Box::new(error.into())),
+            _ => {}
         }
+        is_first
+    }
+
+    pub fn get(&self) -> Option<Outcome<'_>> {
+        let success = || Outcome { status: Status::Ok, bytes: self.bytes.load(Relaxed), error: None };
+        self.is_set.load(Relaxed).then(|| self.failure.get().map_or_else(success, |failure| failure.outcome()))
     }
 }
 
@@ -34,7 +69,7 @@ pub fn past_cutoff() -> Error {
     Status::Cancelled.error("an earlier item failed")
 }
 
-static PAST_CUTOFF: LazyLock<Outcome> = LazyLock::new(|| Err(past_cutoff()).into());
+static PAST_CUTOFF: LazyLock<Failure> = LazyLock::new(|| past_cutoff().into());
 
 #[derive(Default)]
 pub struct Progress {
@@ -47,10 +82,10 @@ pub struct Progress {
 pub struct Request {
     pub user: usize,
     pub progress: Progress,
-    pub(super) items: Box<[OnceLock<Outcome>]>,
+    pub(super) items: Box<[ItemResult]>,
     pub(super) output: OnceLock<Output>,
     /// Why the work ended early. Items that have no outcome of their own take this one.
-    pub(super) stopped: OnceLock<Outcome>,
+    pub(super) stopped: OnceLock<Failure>,
     /// The last item that is wanted.
     pub(super) cutoff: AtomicUsize,
     attachment: OnceLock<Arc<dyn Any + Send + Sync>>,
@@ -66,7 +101,7 @@ impl Request {
         Self {
             user,
             progress: Progress::default(),
-            items: (0..items).map(|_| OnceLock::new()).collect(),
+            items: (0..items).map(|_| ItemResult::default()).collect(),
             output: OnceLock::new(),
             stopped: OnceLock::new(),
             cutoff: usize::MAX.into(),
@@ -114,26 +149,26 @@ impl Request {
     }
 
     /// `None` before completion.
-    pub fn item(&self, index: usize) -> Result<Option<&Outcome>> {
+    pub fn item(&self, index: usize) -> Result<Option<Outcome<'_>>> {
         let count = self.items.len();
         if index >= count {
             return Err(Error::invalid(format!("no item {index}: the request has {count}")));
         }
-        Ok(self.status.get().and_then(|_| self.outcome(index).or(self.stopped.get())))
+        Ok(self.status.get().and_then(|_| self.outcome(index).or(self.stopped.get().map(Failure::outcome))))
     }
 
     /// `None` if the work has not come to it.
-    pub(super) fn outcome(&self, index: usize) -> Option<&Outcome> {
-        self.items[index].get().or_else(|| (index > self.cutoff.load(SeqCst)).then(|| &*PAST_CUTOFF))
+    pub(super) fn outcome(&self, index: usize) -> Option<Outcome<'_>> {
+        self.items[index].get().or_else(|| (index > self.cutoff.load(SeqCst)).then(|| PAST_CUTOFF.outcome()))
     }
 
     pub fn ok_prefix(&self) -> usize {
-        let is_ok = |item: &&OnceLock<Outcome>| item.get().is_some_and(|outcome| outcome.status == Status::Ok);
+        let is_ok = |item: &&ItemResult| item.get().is_some_and(|outcome| outcome.status == Status::Ok);
         if self.is_done() { self.items.iter().take_while(is_ok).count() } else { 0 }
     }
 
     /// The first item that did not succeed, once the request is complete.
-    pub fn first_failure(&self) -> Option<&Outcome> {
+    pub fn first_failure(&self) -> Option<Outcome<'_>> {
         self.item(self.ok_prefix()).ok().flatten()
     }
 
@@ -147,7 +182,7 @@ impl Request {
         let first = statuses.next().unwrap_or(Some(Status::Ok));
         let join = |all, own| Some(if all == own? { all } else { Status::Partial });
         first.and_then(|first| statuses.try_fold(first, join)).unwrap_or_else(|| {
-            self.stopped.get_or_init(|| Err(Status::Internal.error("the work ended without a result")).into()).status
+            self.stopped.get_or_init(|| Status::Internal.error("the work ended without a result").into()).status
         })
     }
 

@@ -203,7 +203,7 @@ async fn supervise(request: Arc<Request>, job: Job, name: &str, timeout: Option<
         },
         error = expired => error,
     };
-    let _ = request.stopped.set(Err(reason.context(format_args!("{name} on {}", scope.name()))).into());
+    let _ = request.stopped.set(reason.context(format_args!("{name} on {}", scope.name())).into());
 }
 
 pub fn panic_error(panic: &(dyn std::any::Any + Send)) -> Error {

@@ -58,7 +58,7 @@ impl Usage {
         series.requests.inc();
         series.seconds.observe(took.as_secs_f64());
         let (mut bytes, mut outcomes) = (0u64, (0..request.items.len()).map(|index| request.outcome(index)).peekable());
-        let status_of = |outcome: &Option<&Outcome>| outcome.map_or(status, |outcome| outcome.status);
+        let status_of = |outcome: &Option<Outcome>| outcome.map_or(status, |outcome| outcome.status);
         while let Some(own) = outcomes.peek().map(status_of) {
             let mut count = 0;
             while let Some(outcome) = outcomes.next_if(|outcome| status_of(outcome) == own) {

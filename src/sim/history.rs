@@ -89,7 +89,7 @@ impl History {
 }
 
 /// Whether `value` explains how a read of all of it ended. With no `content`, only its size was asked for.
-pub fn explains(outcome: &Outcome, content: Option<&[u8]>, value: Option<&[u8]>) -> bool {
+pub fn explains(outcome: Outcome, content: Option<&[u8]>, value: Option<&[u8]>) -> bool {
     let size = outcome.bytes as usize;
     match (outcome.status, content) {
         (Status::Ok, Some(content)) => value == Some(&content[..size]),
@@ -99,6 +99,6 @@ pub fn explains(outcome: &Outcome, content: Option<&[u8]>, value: Option<&[u8]>)
     }
 }
 
-pub fn says(outcome: &Outcome, text: &str) -> bool {
+pub fn says(outcome: Outcome, text: &str) -> bool {
     outcome.error.as_ref().is_some_and(|error| error.to_string_lossy().contains(text))
 }

@@ -109,7 +109,7 @@ pub struct Completed {
 }
 
 impl Completed {
-    pub fn item(&self, index: usize) -> &Outcome {
+    pub fn item(&self, index: usize) -> Outcome<'_> {
         self.request.item(index).unwrap().expect("a completed request has a result for each item")
     }
 
@@ -305,7 +305,7 @@ impl World {
         Some(completed)
     }
 
-    fn check_outcome(&self, outcome: &Outcome, follows_failure: bool) {
+    fn check_outcome(&self, outcome: Outcome, follows_failure: bool) {
         let Outcome { status, bytes, error } = outcome;
         let is_expected = match status {
             Status::Cancelled if says(outcome, &past_cutoff().message) => {

@@ -79,7 +79,7 @@ impl Reader {
         let (Self { file, stamps, .. }, &Cache { ttl, touches, .. }) = (self, &*self.cache);
         let (mut found, mut reused, mut last_hit) = (Vec::with_capacity(count), 0, Some(None));
         let kind = if lookup == Lookup::Layering { Use::Uncounted } else { Use::Lookup };
-        for (place, hash) in self.hashes(prefix, 0..count, item).enumerate() {
+        self.hashes(prefix, 0..count, item).enumerate().all(|(place, hash)| {
             let (entry, index) = (file.find(hash, ttl), item(place).0);
             found.push(
                 entry.as_ref().and_then(|entry| file.read_record(entry, ttl, lookup == Lookup::Layering)).map(&keep),
@@ -90,10 +90,8 @@ impl Reader {
             } else if let Some(last) = last_hit.take().filter(|_| touches && lookup != Lookup::Touch) {
                 file.foresee(*stamps, index, last, self.hashes(prefix, place..count, item));
             }
-            if entry.is_none() && self.ends_at_a_miss {
-                break;
-            }
-        }
+            entry.is_some() || !self.ends_at_a_miss
+        });
         file.count_reuses(reused);
         if touches && matches!(lookup, Lookup::Size | Lookup::Layering) {
             file.count_reads(LOOKUPS, found.iter().flatten().count(), found.len());
@@ -116,7 +114,9 @@ impl Reader {
         fits: impl Fn(usize, u64) -> bool,
     ) -> Vec<SmallHit> {
         let (file, mut hits) = (&self.file, Vec::with_capacity(count));
-        for (place, hash) in self.hashes(prefix, 0..count, item).enumerate() {
+        let hashes = Vec::from_iter(self.hashes(prefix, 0..count, item));
+        file.prefetch_entries(&hashes);
+        for (place, hash) in hashes.into_iter().enumerate() {
             match (file.find(hash, self.cache.ttl), item(place).0) {
                 (Some(entry), index) if !entry.record.is_compressed && fits(index, entry.record.size) => {
                     hits.push(SmallHit { index, entry })
@@ -133,7 +133,7 @@ impl Reader {
     /// True for each that it has copied and checked, and false for one that has changed or is damaged.
     pub fn copy_small(&self, hits: &[(SmallHit, Spans)], buffers: &ReadyBuffers) -> Vec<bool> {
         let (Self { cache, file, .. }, mut ranges) = (self, Vec::with_capacity(hits.len()));
-        // For all of them before any copy, so that the waits for the index overlap.
+        hits.iter().for_each(|(hit, _)| file.prefetch_run(&hit.entry));
         let mut locate = |hit: &SmallHit| {
             let mut left = hit.size();
             for run in file.runs_of(&hit.entry).ok()? {

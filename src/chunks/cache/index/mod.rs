@@ -212,6 +212,21 @@ impl CacheFile {
         hashes.iter().flat_map(|hash| self.buckets(*hash)).for_each(|bucket| _ = bucket.get(0));
     }
 
+    /// The same for the entries that their buckets name.
+    pub fn prefetch_entries(&self, hashes: &[KeyHash]) {
+        for hash in hashes {
+            let slots = self.buckets(*hash).map(|bucket| bucket.read::<BUCKET_WORDS>(0));
+            let named = slots.as_flattened().iter().map(|slot| if hash.may_have(*slot) { *slot as u32 } else { 0 });
+            let _ = self.entry_words(named.fold(1, u32::max) - 1).map(|words| words.get(SEAL));
+        }
+    }
+
+    /// The same for the first run of an entry.
+    pub fn prefetch_run(&self, entry: &Entry) {
+        let Pages { links, tags } = self.pages();
+        [links, tags].iter().for_each(|words| _ = words.row(entry.record.first_page, 1).map(|word| word.get(0)));
+    }
+
     /// The slots of the key's buckets, each with what it holds.
     fn slots(&self, hash: KeyHash) -> impl Iterator<Item = (Slot<'_>, u64)> {
         let buckets = self.buckets(hash);
