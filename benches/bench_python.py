@@ -13,6 +13,7 @@ from support.cli import FERRY
 from support.processes import run
 from support.valkey import Valkey
 
+PEERS = ["redis==5.2.1", "hiredis==3.1.0", "safetensors==0.8.0", "blake3==1.0.12", "pyzmq==27.3.0"]
 # The case, Ferry's arguments, the usual command, and what comes before each.
 COMMANDS = [
     ("cp, one file of 512 MiB", "cp large out", "cp large out", "true"),
@@ -27,9 +28,7 @@ COMMANDS = [
 
 
 def package(folder: Path) -> None:
-    peers = pytorch.packages(
-        "python-peers", "--no-deps", "redis==5.2.1", "hiredis==3.1.0", "safetensors==0.8.0", "blake3==1.0.12"
-    )
+    peers = pytorch.packages("python-peers", "--no-deps", *PEERS)
     env = {"PYTHONPATH": pytorch.path_with_ferry(peers), "FERRY_LIBRARY": LIBRARY}
     with Valkey(folder) as server:
         done = run(pytorch.python(), ROOT / "benches/python/cases.py", folder, server.port, env=env, timeout=600)

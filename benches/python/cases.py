@@ -1,12 +1,14 @@
 """Prints each case's CPU seconds, for Ferry and for a peer. Arguments: a folder in RAM, and Valkey's port."""
 
 import gc
+import http.client
 import itertools
 import json
 import os
 import statistics
 import struct
 import sys
+import threading
 import time
 import warnings
 from collections.abc import Callable, Iterator
@@ -17,6 +19,7 @@ import redis
 import safetensors.torch
 import torch
 import torch.distributed.checkpoint as dcp
+import zmq
 from blake3 import blake3
 
 import ferry
@@ -82,7 +85,8 @@ def whole_files(count: int, size: int) -> Iterator[Case]:
     """One request for all of them, and then one for each."""
     (folder := FOLDER / f"files-{count}").mkdir()
     rooms, name = {str(number): bytearray(size) for number in range(count)}, f"{count:,} files of {size >> 10:,} KiB"
-    fs, kv, cache = ferry.Fs(folder), ferry.Kv(folder), ferry.Kv(f"cache://{folder}-cache", max_bytes="256MiB")
+    fs, kv = ferry.Fs(f"{folder}-fs"), ferry.Kv(f"{folder}-kv")
+    cache = ferry.Kv(f"cache://{folder}-cache", max_bytes="256MiB")
 
     def write() -> None:
         for key, room in rooms.items():
@@ -95,12 +99,76 @@ def whole_files(count: int, size: int) -> Iterator[Case]:
             with open(f"{folder}/{key}", "rb", buffering=0) as file:
                 file.readinto(room)
 
+    def describe() -> list[os.stat_result]:
+        return [entry.stat() for entry in os.scandir(folder)]
+
     yield f"Put to RAM, {name}", lambda: cache.put(rooms).check(), "open", write
     yield f"Get from RAM, {name}", lambda: cache.get(rooms).check(), "open", read
     yield f"Put to file://, {name}", lambda: kv.put(rooms).check(), "open", write
     yield f"Get from file://, {name}", lambda: kv.get(rooms).check(), "open", read
     yield f"Fs.write, {name}", lambda: [fs.write(*item).check() for item in rooms.items()], "open", write
     yield f"Fs.read, {name}", lambda: [fs.read(*item).check() for item in rooms.items()], "open", read
+    if count > 100:
+        yield f"Fs.list, {name}", lambda: list(fs.list()), "scandir", describe
+
+
+def pages(tokens: int) -> Iterator[Case]:
+    """Of 32 layers, in blocks of 16 tokens and 8 KiB that are in a random order."""
+    layers, blocks = torch.randn(32, 512, 16, 2, 64), torch.randperm(512)[: tokens // 16]
+    kv, flat = ferry.Kv(f"cache://{FOLDER}/pages", max_bytes="256MiB"), layers[:, blocks]
+    cache, names = ferry.PagedCache(list(layers), dims="bth", chunk_tokens=256), ferry.Keys(range(tokens), model="m")
+    cache.offload(kv, names, blocks).check()
+    yield (
+        f"PagedCache.restore, {tokens:,} tokens",
+        lambda: cache.restore(kv, names, blocks).check(),
+        "index_copy_",
+        lambda: [layer.index_copy_(0, blocks, own) for layer, own in zip(layers, flat, strict=True)],
+    )
+
+
+def calls(count: int, size: int) -> Iterator[Case]:
+    """One at a time, with both ends in this process."""
+    server = ferry.MqServer("tcp://127.0.0.1:0", dialect="plain").add_handler(1, 1, lambda payload: payload).start()
+    client, message = ferry.MqClient(server.url, dialect="plain"), bytes(size)
+    asking, answering = (zmq.Context.instance().socket(kind) for kind in (zmq.REQ, zmq.REP))
+    asking.connect(f"tcp://127.0.0.1:{answering.bind_to_random_port('tcp://127.0.0.1')}")
+
+    def echo() -> None:
+        while True:
+            answering.send(answering.recv())
+
+    threading.Thread(target=echo, daemon=True).start()
+    yield (
+        f"{count:,} queue calls of {size:,} bytes",
+        lambda: [len(client.call(1, message).data or b"") for _ in range(count)],
+        "pyzmq",
+        lambda: [asking.send(message) or len(asking.recv()) for _ in range(count)],
+    )
+
+
+def cluster() -> Iterator[Case]:
+    """Both ask Ferry's server, in this process."""
+    server = ferry.Cluster.serve("http://127.0.0.1:0")
+    client, plain = ferry.Cluster(server.url), http.client.HTTPConnection(server.url.removeprefix("http://"))
+    for number in range(1000):
+        server.set(f"worker/{number}", "x" * 100).check()
+
+    def ask(path: str) -> object:
+        plain.request("GET", path)
+        return json.loads(plain.getresponse().read())["result"]
+
+    yield (
+        "1,000 cluster gets",
+        lambda: [client.get(f"worker/{number}").text for number in range(1000)],
+        "http.client",
+        lambda: [ask(f"/get?key=worker/{number}") for number in range(1000)],
+    )
+    yield (
+        "A cluster prefix of 1,000 keys",
+        lambda: client.get_prefix("worker/").entries,
+        "http.client",
+        lambda: ask("/get_prefix?key_prefix=worker/"),
+    )
 
 
 def checkpoints(count: int, shape: tuple[int, int]) -> Iterator[Case]:
@@ -155,6 +223,7 @@ if __name__ == "__main__":
     gc.freeze()
     torch.set_num_threads(1)
     groups = [files(), keys(), chunks(), whole_files(2000, 3 << 10), whole_files(3, 40 << 20)]
+    groups += [pages(256), pages(8192), calls(1000, 100), calls(20, 4 << 20), cluster()]
     for cases in *groups, checkpoints(1000, (32, 32)), checkpoints(8, (2048, 2048)), tensors():
         for name, ours, peer, theirs in cases:
             turns = [(cpu_seconds(ours), cpu_seconds(theirs)) for _ in range(8)][1:]
