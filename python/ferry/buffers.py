@@ -27,7 +27,7 @@ def pieces(buffer: Buffer) -> Sequence[Buffer]:
     return buffer if isinstance(buffer, list | tuple) and not isinstance(buffer, Span) else [buffer]
 
 
-def _address(pointer: Any) -> int:
+def address_of(pointer: Any) -> int:
     return int(quick.cast(_ADDRESS, pointer))
 
 
@@ -59,7 +59,7 @@ class Borrowed:
     def _span(self, buffer: Buffer) -> Span:
         """For all but plain host memory, which the extension module takes by itself."""
         if isinstance(buffer, Span):
-            return Span(_address(buffer.address), buffer.size, buffer.is_cuda)
+            return Span(address_of(buffer.address), buffer.size, buffer.is_cuda)
         if hasattr(buffer, "untyped_storage"):
             return self._tensor(buffer)
         if hasattr(buffer, "__cuda_array_interface__"):
@@ -71,7 +71,7 @@ class Borrowed:
         if "O" in view.format and "O" in re.sub(":.*?:", "", view.format):
             raise ValueError("the buffer holds pointers to Python objects, and not data")
         self._check(view.c_contiguous, view.readonly)
-        return Span(_address(self.keep(quick.from_buffer(view))), view.nbytes)
+        return Span(address_of(self.keep(quick.from_buffer(view))), view.nbytes)
 
     def _tensor(self, tensor: Any) -> Span:
         if tensor.device.type not in ("cpu", "cuda") or type(tensor).__name__ == "DTensor":

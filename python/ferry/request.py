@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Self, TypedDict, Un
 
 from ._convert import Duration, c_user, forget, seconds, user_value
 from ._work import WRITES, Work
-from .binding import NULL, ffi, lib, quick
-from .buffers import Borrowed
+from .binding import NULL, ffi, lib, native, quick
+from .buffers import Borrowed, address_of
 from .errors import FerryError, Status, TimeoutError, check, error_for
 
 _NO_TIMEOUT = 2**32 - 1
@@ -301,17 +301,8 @@ class Request(Future["Request"], Coroutine[Any, None, "Request"]):
         rows = lib.ferry_request_entries(self._c, count)
         if not count[0]:
             self.check()
-        return [
-            Entry(
-                ffi.unpack(row.name, row.name_len).decode(errors="surrogateescape"),
-                ffi.buffer(row.data, row.data_len)[:],
-                row.size,
-                row.modified_ms,
-                row.kind == lib.FERRY_ENTRY_FOLDER,
-                row.kind == lib.FERRY_ENTRY_DELETED,
-            )
-            for row in (rows[index] for index in range(count[0]))
-        ]
+            return []
+        return native.entries(address_of(rows), count[0], Entry)
 
     def progress(self) -> Progress:
         now = ffi.new("ferry_progress *", {"struct_size": ffi.sizeof("ferry_progress")})

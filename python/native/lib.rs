@@ -1,5 +1,8 @@
-//! `ferry._native`: makes the C ABI's arrays from Python's keys and buffers. Through cffi, an item would cost several
+//! `ferry._native`: converts between Python's objects and the C ABI's arrays. Through cffi, an item would cost several
 //! times what the library spends on it. It never calls the library.
+
+use std::ptr::with_exposed_provenance;
+use std::slice::from_raw_parts;
 
 use pyo3::buffer::{PyBuffer, PyUntypedBuffer};
 use pyo3::exceptions::{PyOverflowError, PyTypeError, PyValueError};
@@ -25,6 +28,22 @@ struct Item {
     spans: usize,
     span_count: usize,
 }
+
+/// `ferry_entry`.
+#[repr(C)]
+struct Entry {
+    name: *const u8,
+    name_len: usize,
+    data: *const u8,
+    data_len: usize,
+    size: u64,
+    modified_ms: i64,
+    kind: u32,
+    reserved: u32,
+}
+
+const ENTRY_FOLDER: u32 = 2;
+const ENTRY_DELETED: u32 = 3;
 
 /// An array for the C ABI, and the objects that it points into.
 #[pyclass(frozen)]
@@ -149,6 +168,23 @@ mod _native {
         Ok(Array { address: array.spans.as_ptr().addr(), count, ..array })
     }
 
+    /// A named tuple of type `kind` for each `ferry_entry` of an array, which must be neither empty nor released.
+    #[pyfunction]
+    fn entries<'py>(address: usize, count: usize, kind: &Object<'py>) -> PyResult<Vec<Object<'py>>> {
+        let (py, new_tuple) = (kind.py(), kind.py().get_type::<PyTuple>().getattr("__new__")?);
+        // SAFETY: the caller holds the request, which owns the array and all that it points at.
+        let bytes = |start, len| PyBytes::new(py, unsafe { from_raw_parts(start, len) });
+        // SAFETY: as above.
+        let rows = unsafe { from_raw_parts(with_exposed_provenance::<Entry>(address), count) };
+        let convert = |row: &Entry| {
+            let name = PyString::from_encoded_object(&bytes(row.name, row.name_len), None, Some(c"surrogateescape"))?;
+            let (is_folder, is_deleted) = (row.kind == ENTRY_FOLDER, row.kind == ENTRY_DELETED);
+            let fields = (name, bytes(row.data, row.data_len), row.size, row.modified_ms, is_folder, is_deleted);
+            new_tuple.call1((kind, fields))
+        };
+        rows.iter().map(convert).collect()
+    }
+
     /// The bytes of a `uint32_t[]`.
     #[pyfunction]
     fn integers<'py>(values: &Object<'py>) -> PyResult<Bound<'py, PyBytes>> {
@@ -174,7 +210,7 @@ mod _native {
             return Err(PyValueError::new_err("the buffer is not contiguous"));
         }
         // SAFETY: the view keeps these bytes valid.
-        let bytes = unsafe { std::slice::from_raw_parts(view.buf_ptr().cast::<u8>(), view.len_bytes()) };
+        let bytes = unsafe { from_raw_parts(view.buf_ptr().cast::<u8>(), view.len_bytes()) };
         Ok(buffer.py().detach(|| crc_fast::crc32_iso_hdlc(bytes)))
     }
 }

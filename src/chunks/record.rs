@@ -36,7 +36,9 @@ impl Record {
     pub fn from_stored(len: u64, crc: Option<u32>, checksum: Option<&str>, layers: Option<&str>) -> Result<Self> {
         let record =
             Self { size: len, crc, layers: layers.and_then(LayerSums::parse_stored).map(Arc::new), ..Self::default() };
-        let Some((stored, fields)) = checksum.and_then(|text| text.split_once(",codec=")) else { return Ok(record) };
+        // The search for one character is far quicker.
+        let split = checksum.filter(|text| text.contains(',')).and_then(|text| text.split_once(",codec="));
+        let Some((stored, fields)) = split else { return Ok(record) };
         let later = || Status::NotFound.error("it is compressed in a format that this version of Ferry does not know");
         let (value, fields) = Crc::parse_stored(stored)?.zip(fields.strip_prefix("1,")).ok_or_else(later)?;
         let parsed = fields.strip_prefix("size=").and_then(|fields| fields.split_once(",crc="));

@@ -1,5 +1,6 @@
 """Each service through the package. The C ABI's own tests hold the details."""
 
+import os
 import re
 from pathlib import Path
 
@@ -52,6 +53,14 @@ def test_files(fs):
     assert [entry.name for entry in fs.list(recursive=True)] == ["a/b/two"]
     with pytest.raises(FileNotFoundError):
         _ = fs.stat("a/empty").entries
+
+
+def test_an_entry_has_each_field_of_the_c_abi(runtime, tmp_path):
+    (file := tmp_path / "é").write_bytes(b"12345")
+    os.utime(file, ns=(0, 1_700_000_000_123_000_000))
+    with ferry.Fs(tmp_path, runtime=runtime) as fs:
+        [entry] = fs.list()
+    assert type(entry) is ferry.Entry and entry._replace(data=b"") == ("é", b"", 5, 1_700_000_000_123, False, False)
 
 
 def test_trees_and_models(fs, tmp_path):
