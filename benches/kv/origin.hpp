@@ -13,6 +13,7 @@
 #include <filesystem>
 #include <mutex>
 #include <random>
+#include <set>
 #include <sstream>
 #include <thread>
 
@@ -33,6 +34,7 @@ struct Origin {
   std::mutex lock{};
   std::mt19937 random{1};
   Clock::time_point link_is_free{};
+  std::set<std::string> claimed{};
 
   // Connections take turns on the link, as TCP flows roughly do. Gives how many of `size` bytes may go now.
   size_t cross_link(size_t size) {
@@ -44,6 +46,12 @@ struct Origin {
     guard.unlock();
     std::this_thread::sleep_until(done);
     return size;
+  }
+
+  // Only the first `If-None-Match: *` put of a name succeeds, which an atomic checkpoint checks before it saves.
+  bool claim(const std::string &name) {
+    std::lock_guard guard(lock);
+    return claimed.insert(name).second;
   }
 
   bool stalls() {
@@ -83,6 +91,9 @@ class Connection {
     std::this_thread::sleep_for(origin_.latency + std::chrono::seconds(origin_.stalls()));
     if (target.find("list-type=2") != std::string::npos) return list(target);
     if (method == "GET" || method == "HEAD") return get(origin_.root + target, head, method == "GET");
+    if (method == "PUT" && after(head, "\nif-none-match: ", "\r") == "*" && !origin_.claim(target)) {
+      return reply("412 Precondition Failed", "<Error><Code>PreconditionFailed</Code></Error>");
+    }
     if (method != "POST") return reply("200 OK", "");
     std::string root = target.find("uploadId") == std::string::npos ? "Initiate" : "Complete";
     root += "MultipartUploadResult";
