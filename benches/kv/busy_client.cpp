@@ -47,12 +47,14 @@ int main(int argc, char **argv) {
   }
   ferry::Fs fs(runtime, "s3://" + args.text("bucket"), load::store_options(args));
   ferry::Checkpoint checkpoint(fs, "checkpoint");
-  ferry::Request begun = checkpoint.begin();
-  begun.check();
   std::vector<char> weights(1 << 30, 1);
   ferry::Tensor tensor{"weights", {ferry::host(weights.data(), weights.size())}, {}, "U8", {weights.size()}};
 
-  Repeated upload([&] { return checkpoint.save(std::string(begun.data()), 0, 1, {tensor}); });
+  Repeated upload([&] {
+    ferry::Request begun = checkpoint.begin();
+    begun.check();
+    return checkpoint.save(std::string(begun.data()), 0, 1, {tensor});
+  });
   Repeated download([&] {
     std::filesystem::remove_all(args.text("directory"));
     return fs.pull_model("model", args.text("directory"));
